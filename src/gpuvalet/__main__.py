@@ -1,0 +1,3 @@
+from gpuvalet.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The `gpu` command. It parses arguments and formats answers; it decides nothing."""

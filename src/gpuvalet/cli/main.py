@@ -1,0 +1,113 @@
+"""Find the command, load only that, and turn failures into a line or two."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from gpuvalet import __version__
+from gpuvalet.cli.arguments import Parser
+from gpuvalet.cli.terminal import say
+from gpuvalet.model.errors import BadInput, Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+COMMANDS = {
+    "status": "who holds each GPU (what plain `gpu` shows)",
+    "run": "wait for room, then run a command in the foreground",
+    "submit": "queue a command, or a sweep of them",
+    "jobs": "list jobs, and why they wait",
+    "logs": "show what a job printed",
+    "wait": "wait for jobs to end, and exit as they did",
+    "cancel": "take jobs off the queue, or stop them",
+    "hold": "keep queued jobs from starting",
+    "release": "let held jobs start",
+    "rerun": "queue a job again",
+    "adopt": "make a job of a process that already runs",
+    "book": "reserve GPUs for a time",
+    "pause": "start no more jobs",
+    "resume": "start jobs again",
+    "daemon": "start, stop or install the daemon",
+    "config": "check or show the configuration",
+    "simulate": "replay a trace of jobs through the planner",
+    "completion": "print the shell's completion script",
+    "demo": "try it all on simulated GPUs",
+}
+
+_EXAMPLES = """examples:
+  gpu                                   who holds what
+  gpu run -- python train.py            run on a free GPU
+  gpu run --mem 8G -- python eval.py    share a GPU that has 8 GiB free
+  gpu submit --time 2h -- ./train.sh    queue it; then `gpu jobs`
+  gpu COMMAND --help                    a command's options and examples"""
+
+
+def main(argv: list[str] | None = None) -> int:
+    for fd in (0, 1, 2):
+        _fill_if_closed(fd)
+    if sys.stdout is None:
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except Failure as failure:
+        say(failure.cause, failure.advice)
+        return failure.exit_code
+    except KeyboardInterrupt:
+        from gpuvalet.runtime.signals import interrupted
+
+        return interrupted()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
+        return 141
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
+        return 1
+
+
+def full_parser() -> Parser:
+    """Every command at once, for help and completion."""
+    parser = Parser(prog="gpu", usage="gpu [COMMAND] [OPTIONS]")
+    parser.add_argument("--version", action="version", version=f"gpuvalet {__version__}")
+    _load("status").configure(parser)
+    parser.description = "See who holds each GPU, and run commands on the right one."
+    parser.epilog = _EXAMPLES
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", prog="gpu")
+    for name, summary in COMMANDS.items():
+        _load(name).configure(commands.add_parser(name, help=summary))
+    return parser
+
+
+def _dispatch(words: list[str]) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(full_parser(), always_complete_options="long")
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if words[:1] in (["-h"], ["--help"], ["--version"]):
+        full_parser().parse_args(words[:1])
+    name, rest = ("status", words) if not words or words[0].startswith("-") else (words[0], words[1:])
+    if name not in COMMANDS:
+        from difflib import get_close_matches
+
+        near = get_close_matches(name[:40], COMMANDS, n=1)
+        raise BadInput(f"there is no command {name!r}.", f"Did you mean `gpu {near[0]}`?" if near else "See `gpu -h`.")
+    command, parser = _load(name), Parser(prog=f"gpu {name}")
+    command.configure(parser)
+    return int(command.run(parser.parse_args(rest)))
+
+
+def _load(name: str) -> ModuleType:
+    return __import__(f"gpuvalet.cli.commands.{name}", fromlist=["run"])
+
+
+def _fill_if_closed(fd: int) -> None:
+    """Otherwise the next pipe or socket would take a standard stream's number."""
+    try:
+        os.fstat(fd)
+    except OSError:
+        os.open(os.devnull, os.O_RDWR)

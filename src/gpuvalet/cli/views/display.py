@@ -1,0 +1,58 @@
+"""Put one status, or one after another, on standard output in the chosen form."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuvalet.cli.terminal import Screen, write, write_json
+from gpuvalet.cli.views import status_text
+from gpuvalet.cli.views.status import Status
+from gpuvalet.model.overview import Overview
+from gpuvalet.model.snapshot import Snapshot
+
+_ENTER_FULL_SCREEN, _LEAVE_FULL_SCREEN = "\x1b[?1049h", "\x1b[?1049l"
+_TOP_LEFT, _CLEAR_LINE_END, _CLEAR_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
+
+
+class Display:
+    def __init__(self, form: str | None, *, watching: bool, fold: bool) -> None:
+        self._form, self._watching, self._fold = form or "text", watching, fold
+        self._redraws = watching and self._form == "text" and Screen().is_terminal
+        self._shown = 0
+
+    def __enter__(self) -> Display:
+        if self._redraws:
+            import signal
+            import sys
+
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the screen is restored
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._redraws and self._shown:
+            write(_LEAVE_FULL_SCREEN)
+
+    def show(self, snapshot: Snapshot, overview: Overview, gpu_ids: Sequence[str], user: str | None) -> None:
+        status = Status(snapshot, overview, gpu_ids, user)
+        if self._form == "text":
+            self._show_text(status)
+        elif self._form == "csv":
+            from gpuvalet.cli.views.status_csv import render
+
+            write(render(status, with_header=not self._shown))
+        else:
+            if self._form == "json":
+                from gpuvalet.cli.views.status_json import document
+            else:
+                from gpuvalet.cli.views.status_gpustat import document
+            write_json(document(status), indent=None if self._watching else 2)
+        self._shown += 1
+
+    def _show_text(self, status: Status) -> None:
+        screen = Screen()
+        lines = status_text.render(status, screen, fold=self._fold, with_time=self._watching)
+        if self._redraws:
+            frame = "\n".join(_CLEAR_LINE_END + line for line in lines[: screen.rows])
+            write(f"{'' if self._shown else _ENTER_FULL_SCREEN}{_TOP_LEFT}{frame}{_CLEAR_BELOW}")
+        else:
+            write("\n" * bool(self._shown) + "\n".join(lines) + "\n")

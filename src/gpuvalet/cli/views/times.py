@@ -1,0 +1,18 @@
+"""Moments, for scripts and for people."""
+
+import time
+
+
+def iso(moment: float | None) -> str | None:
+    if moment is None:
+        return None
+    text = time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(moment % 1 * 1000):03}%z", time.localtime(moment))
+    return f"{text[:-2]}:{text[-2:]}"
+
+
+def clock(moment: float) -> str:
+    """`14:30` today, and with the day on any other."""
+    then, now = time.localtime(moment), time.localtime()
+    if then[:3] == now[:3]:
+        return time.strftime("%H:%M", then)
+    return time.strftime("%b %-d %H:%M" if then.tm_year == now.tm_year else "%Y-%m-%d %H:%M", then)

@@ -1,0 +1,1 @@
+"""A tour of the real commands on simulated GPUs."""

@@ -1,0 +1,66 @@
+"""Say what a command line runs: the script or module, not the interpreter."""
+
+from collections.abc import Sequence
+
+_PYTHONS = frozenset({"python", "pypy", "pythonw"})
+_OTHER_INTERPRETERS = frozenset({"julia", "node", "ruby", "perl", "lua", "luajit", "Rscript", "bash", "sh", "zsh"})
+_PYTHON_OPTIONS_WITH_A_VALUE = "WX"
+
+
+def summarize(argv: Sequence[str]) -> str | None:
+    """`/opt/env/bin/python -u /home/x/train.py --lr 1` as `train.py --lr 1`."""
+    if len(argv) == 1:  # a process that retitles itself leaves one word with spaces in it
+        argv = _split_title(argv[0])
+    if not argv:
+        return None
+    program, arguments = base_name(argv[0]), list(argv[1:])
+    interpreter = program.removesuffix(".exe").rstrip("0123456789.dtm")
+    if interpreter in _PYTHONS:
+        words = _python_target(arguments) or [program, *arguments]
+    elif program in _OTHER_INTERPRETERS:
+        words = _script_target(arguments) or [program, *arguments]
+    else:
+        words = [program, *arguments]
+    return " ".join(words)
+
+
+def base_name(path: str) -> str:
+    return path.replace("\\", "/").rstrip("/").rpartition("/")[2] or path
+
+
+def _split_title(title: str) -> list[str]:
+    first, _, rest = title.partition(" ")
+    is_path_with_spaces = ("/" in first or "\\" in first) and "python" not in first and " -" not in title
+    return [title] if is_path_with_spaces else [word for word in (first, *rest.split()) if word]
+
+
+def _python_target(arguments: list[str]) -> list[str] | None:
+    position = 0
+    while position < len(arguments):
+        word = arguments[position]
+        position += 1
+        if word == "-":
+            return None
+        if not word.startswith("-"):
+            return [base_name(word.removesuffix("/__main__.py")), *arguments[position:]]
+        if word.startswith("--"):
+            position += word == "--check-hash-based-pycs"
+            continue
+        for at, letter in enumerate(word[1:], 2):  # short options can be bundled: -um package
+            if letter == "c":
+                return None
+            if letter == "m":
+                return ([word[at:]] if word[at:] else []) + arguments[position:]
+            if letter in _PYTHON_OPTIONS_WITH_A_VALUE:
+                position += not word[at:]
+                break
+    return None
+
+
+def _script_target(arguments: list[str]) -> list[str] | None:
+    for position, word in enumerate(arguments):
+        if word in ("-c", "-e", "-lc", "-ec"):
+            return None
+        if not word.startswith("-") and "." in base_name(word).strip("."):
+            return [base_name(word), *arguments[position + 1 :]]
+    return None

@@ -1,0 +1,29 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one person may have. None is no limit."""
+
+    gpus: int | None = None
+    time_s: float | None = None
+    queued: int | None = None
+    priority: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """What config.toml says, with the defaults for what it does not."""
+
+    shared: bool = False
+    admins: tuple[str, ...] = ()
+    default_memory: tuple[int | None, float | None] = (None, None)  # MiB or percent
+    default_priority: str = "normal"
+    default_estimate_s: float = 3600.0
+    grace_s: float = 10.0
+    excluded_gpus: tuple[str, ...] = ()
+    sampling_interval_s: float = 2.0
+    keep_jobs_s: float = 30 * 86400.0
+    keep_logs_mib: int = 10 * 1024
+    limits: Mapping[str, Limits] = field(default_factory=dict)  # by "default", a user, or "@group"

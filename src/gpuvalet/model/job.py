@@ -1,0 +1,127 @@
+"""A job: what it asks for, what it was given, and the states that it moves through."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.snapshot import Gpu, device_label
+
+QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
+
+TRANSITIONS: dict[str, frozenset[str]] = {
+    QUEUED: frozenset({RUNNING, FAILED, CANCELLED}),
+    RUNNING: frozenset({DONE, FAILED, CANCELLED, QUEUED}),  # back to the queue for a retry
+    DONE: frozenset(),
+    FAILED: frozenset(),
+    CANCELLED: frozenset(),
+}
+
+# Who keeps the job: a detached keeper, the `gpu run` that asked for it, or nobody.
+BATCH, FOREGROUND, ADOPTED = "batch", "foreground", "adopted"
+
+PRIORITIES = ("low", "normal", "high")
+
+
+@dataclass(frozen=True)
+class Request:
+    gpus: int = 1
+    gpu_ids: tuple[str, ...] = ()  # exactly these, in this order
+    memory_mib: int | None = None  # on each GPU; with neither this nor a percentage, whole GPUs
+    memory_pct: float | None = None
+    cpus: float | None = None
+    ram_mib: int | None = None
+    time_s: float | None = None
+    priority: str = "normal"
+    wait: bool = True
+    cpu_fallback: bool = False
+    retries: int = 0
+    after: tuple[int, ...] = ()
+    at: float | None = None
+
+    @property
+    def shares(self) -> bool:
+        return self.memory_mib is not None or self.memory_pct is not None
+
+
+@dataclass(frozen=True)
+class Grant:
+    """A hold on one GPU or MIG instance."""
+
+    index: int
+    uuid: str | None
+    mig: int | None = None
+    name: str | None = None
+    memory_mib: int | None = None  # None: all of it
+
+    @classmethod
+    def of(cls, device: Gpu, memory_mib: int | None = None) -> Grant:
+        return cls(device.index, device.uuid, device.mig, device.name, memory_mib)
+
+    @property
+    def label(self) -> str:
+        return device_label(self.index, self.mig)
+
+    def is_on(self, device: Gpu | Grant) -> bool:
+        # The number serves only while the driver withholds a UUID.
+        if self.uuid and device.uuid:
+            return self.uuid == device.uuid
+        return (self.index, self.mig) == (device.index, device.mig)
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    id: int
+    group: int  # the id of the first job of the same submission
+    user: str
+    uid: int
+    command: str  # as shown, with secrets masked
+    request: Request
+    submitted: float
+    kind: str = BATCH
+    name: str | None = None
+    token: str = ""  # chosen by the client, so that a submission that is sent twice is taken once
+    inside: int | None = None  # the running job whose command asked for this one, and waits for it
+    state: str = QUEUED
+    reason: Reason | None = None  # why it ended so, or is being stopped
+    held_by: int | None = None  # a uid
+    ready: float | None = None  # since when it waits for nothing but room
+    attempt: int = 0  # counts its starts
+    grants: tuple[Grant, ...] = ()
+    keeper: ProcessId | None = None
+    leader: ProcessId | None = None  # the command itself
+    cgroups: tuple[str, ...] = ()
+    boot_id: str | None = None
+    started: float | None = None
+    started_uptime_s: float | None = None  # a time limit must not follow a step of the clock
+    ended: float | None = None
+    exit_code: int | None = None
+    peak_memory_mib: int | None = None  # on any one GPU
+    mean_utilization_pct: float | None = None
+
+    @property
+    def finished(self) -> bool:
+        return not TRANSITIONS[self.state]
+
+    @property
+    def marker(self) -> str:
+        """What the job's processes carry in their environment."""
+        return f"{self.token}-{self.id}"
+
+    @property
+    def title(self) -> str:
+        return f"job {self.id} ({self.user}, {self.name or self.command.partition(' ')[0][:40]})"
+
+
+@dataclass(frozen=True)
+class Booking:
+    id: int
+    user: str
+    uid: int
+    grants: tuple[Grant, ...]
+    start: float
+    end: float
+
+    def covers(self, device: Gpu | Grant) -> bool:
+        return any(grant.is_on(device) for grant in self.grants)

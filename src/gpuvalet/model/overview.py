@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.job import Booking, Grant, Job
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What the daemon knows and the driver does not."""
+
+    running: tuple[Job, ...] = ()
+    waiting: int = 0
+    kept: tuple[Grant, ...] = ()  # empty GPUs that are kept for the job `kept_for`
+    kept_for: int | None = None
+    bookings: tuple[Booking, ...] = ()  # those in force
+    excluded: tuple[str, ...] = ()
+    paused: bool = False
+    daemon_is_down: bool = False
+
+    @property
+    def grants(self) -> list[Grant]:
+        held = [grant for job in self.running for grant in job.grants]
+        return [*held, *self.kept, *(grant for booking in self.bookings for grant in booking.grants)]

@@ -1,0 +1,62 @@
+"""The model as plain data, for the socket and the database.
+
+Readers ignore keys that they do not know, so a daemon and a client of different releases understand each other.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields
+from typing import Any, TypeVar
+
+from gpuvalet.model.job import Booking, Grant, Job, Request
+from gpuvalet.model.overview import Overview
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.reason import Reason
+
+Record = dict[str, Any]
+_Value = TypeVar("_Value", Booking, Grant, Job, Overview, Reason, Request)
+
+
+def to_record(value: _Value) -> Record:
+    return asdict(value)
+
+
+def request_from(record: Mapping[str, Any]) -> Request:
+    return _build(Request, record, gpu_ids=tuple(record.get("gpu_ids", ())), after=tuple(record.get("after", ())))
+
+
+def grants_from(records: Iterable[Mapping[str, Any]]) -> tuple[Grant, ...]:
+    return tuple(_build(Grant, record) for record in records)
+
+
+def job_from(record: Mapping[str, Any]) -> Job:
+    return _build(Job, record, request=request_from(record["request"]), **job_details_from(record))
+
+
+def job_details_from(record: Mapping[str, Any]) -> Record:
+    """The fields of a job that are neither numbers nor text."""
+    return {
+        "grants": grants_from(record["grants"]),
+        "reason": record["reason"] and _build(Reason, record["reason"]),
+        "keeper": record["keeper"] and ProcessId(*record["keeper"]),
+        "leader": record["leader"] and ProcessId(*record["leader"]),
+        "cgroups": tuple(record["cgroups"]),
+    }
+
+
+def booking_from(record: Mapping[str, Any]) -> Booking:
+    return _build(Booking, record, grants=grants_from(record["grants"]))
+
+
+def overview_from(record: Mapping[str, Any]) -> Overview:
+    return _build(
+        Overview,
+        record,
+        running=tuple(map(job_from, record["running"])),
+        kept=grants_from(record["kept"]),
+        bookings=tuple(map(booking_from, record["bookings"])),
+        excluded=tuple(record["excluded"]),
+    )
+
+
+def _build(kind: type[_Value], record: Mapping[str, Any], **nested: Any) -> _Value:
+    return kind(**({field.name: record[field.name] for field in fields(kind) if field.name in record} | nested))

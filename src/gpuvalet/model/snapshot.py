@@ -1,0 +1,109 @@
+"""One look at a machine. A reading that nobody gave is None, never zero."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gpuvalet.model.reason import Reason
+
+# The driver's process lists; a process can be in the first two at once.
+COMPUTE, GRAPHICS, COMPUTE_AND_GRAPHICS, MPS = "compute", "graphics", "compute+graphics", "mps"
+
+
+@dataclass(frozen=True)
+class Process:
+    """A process as one GPU sees it."""
+
+    pid: int
+    kind: str = COMPUTE
+    memory_mib: int | None = None
+    utilization_pct: int | None = None
+    mig: int | None = None
+    hidden: bool = False  # the driver lists it and /proc does not
+    user: str | None = None
+    argv: tuple[str, ...] = ()  # with secrets masked
+    command: str | None = None
+    age_s: float | None = None
+    container: str | None = None
+    unit: str | None = None
+    notebook: str | None = None
+    ram_bytes: int | None = None
+    lineage: tuple[tuple[int, int], ...] = ()  # (pid, start ticks) of itself, its parent, and so on up
+    job_marker: str | None = None
+    job: int | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card, or with `mig` set, one MIG instance of the card `index`."""
+
+    index: int
+    mig: int | None = None
+    uuid: str | None = None
+    name: str | None = None
+    memory_total_mib: int | None = None
+    memory_used_mib: int | None = None
+    memory_free_mib: int | None = None
+    memory_reserved_mib: int | None = None
+    reserve_in_used: bool = False  # the older memory query counts the driver's own reserve as used
+    unified_memory: bool = False  # the memory figures are the host's
+    utilization_pct: int | None = None
+    temperature_c: int | None = None
+    power_w: float | None = None
+    power_limit_w: float | None = None
+    fan_pct: int | None = None
+    encoder_pct: int | None = None
+    decoder_pct: int | None = None
+    display_active: bool = False
+    compute_mode: str = "default"  # or exclusive, prohibited
+    processes: tuple[Process, ...] | None = None  # a card's include those of its instances
+    instances: tuple[Gpu, ...] | None = None  # None unless MIG is on
+    failure: str | None = None  # why nothing may be concluded about this GPU
+    unknown: Mapping[str, str] = field(default_factory=dict)  # reading -> why the driver did not give it
+
+    @property
+    def label(self) -> str:
+        return device_label(self.index, self.mig)
+
+    @property
+    def devices(self) -> tuple[Gpu, ...]:
+        """What a job can be given of this card: its MIG instances, or else itself."""
+        return self.instances or (self,)
+
+    @property
+    def unattributed_mib(self) -> int | None:
+        """Used memory that no listed process accounts for; None where that cannot be told."""
+        if self.memory_used_mib is None or self.processes is None or self.unified_memory:
+            return None
+        sizes = [process.memory_mib for process in self.processes if process.memory_mib is not None]
+        if len(sizes) < len(self.processes):
+            return None
+        return max(self.memory_used_mib - sum(sizes), 0)
+
+    def is_called(self, name: str) -> bool:
+        """Whether a user who types `name` means this: a card's number, or a UUID or its beginning."""
+        if name.isdecimal():
+            return self.mig is None and int(name) == self.index
+        return self.uuid is not None and self.uuid.lower().startswith(name.lower())
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    gpus: tuple[Gpu, ...] = ()
+    time: float | None = None
+    host: str | None = None
+    driver: str | None = None
+    source: str = "driver"  # or simulated, file
+    cpus: int | None = None
+    ram_mib: int | None = None
+    failure: Reason | None = None  # why no GPU could be read at all
+    distances: Mapping[tuple[int, int], int] = field(default_factory=dict)  # (lower, higher index) -> less is closer
+
+    @property
+    def devices(self) -> list[Gpu]:
+        return [device for gpu in self.gpus for device in gpu.devices]
+
+
+def device_label(index: int, mig: int | None) -> str:
+    return f"GPU {index}" if mig is None else f"GPU {index} MIG {mig}"

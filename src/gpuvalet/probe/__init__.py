@@ -1,0 +1,1 @@
+"""Observe: the driver, /proc, containers, saved nvidia-smi output and the simulated machine."""

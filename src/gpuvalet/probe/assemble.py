@@ -1,0 +1,59 @@
+"""Turn the child's plain readings into a Snapshot. Secrets are masked here, before anything else sees them."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gpuvalet.model.commands import summarize
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.secrets import mask
+from gpuvalet.model.snapshot import Gpu, Process, Snapshot
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.probe.driver import Reading
+
+
+def assemble(reading: Reading, source: str) -> Snapshot:
+    described = {pid: _description(found) for pid, found in reading.get("described", {}).items()}
+    return Snapshot(
+        gpus=tuple(_gpu(gpu, described) for gpu in reading.get("gpus", ())),
+        time=time.time(),
+        host=os.uname().nodename,
+        driver=reading.get("driver"),
+        source=source,
+        cpus=len(os.sched_getaffinity(0)),
+        ram_mib=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20,
+        failure=_failure(reading),
+        distances=reading.get("distances", {}),
+    )
+
+
+def _failure(reading: Reading) -> Reason | None:
+    if "timeout" in reading:
+        return Reason(
+            "driver_timeout",
+            "the NVIDIA driver does not answer.",
+            "If it is only slow to wake, try `gpu --timeout 60s` and enable nvidia-persistenced; "
+            "else see `sudo dmesg | grep NVRM`.",
+        )
+    if "failure" in reading:
+        return Reason("no_driver", *reading["failure"])
+    if not reading["gpus"]:
+        return Reason("no_gpu", "the NVIDIA driver finds no GPU.", "See `lspci | grep -i nvidia` and `sudo dmesg`.")
+    return None
+
+
+def _gpu(reading: Reading, described: dict[int, Reading]) -> Gpu:
+    fields = dict(reading)
+    if "processes" in reading:
+        fields["processes"] = tuple(Process(**row, **described.get(row["pid"], {})) for row in reading["processes"])
+    if "instances" in reading:
+        fields["instances"] = tuple(_gpu(instance, described) for instance in reading["instances"])
+    return Gpu(**fields)
+
+
+def _description(found: Reading) -> Reading:
+    argv, parent_argv = mask(found.get("argv", ())), mask(found.pop("parent_argv", ()))
+    return {**found, "argv": argv, "command": summarize(parent_argv or argv)}

@@ -1,0 +1,37 @@
+"""Facts about the machine itself."""
+
+import os
+
+_INITIAL_PID_NAMESPACE = "pid:[4026531836]"
+
+
+def memory_mib() -> tuple[int, int] | None:
+    """The host's total and available memory."""
+    try:
+        with open("/proc/meminfo") as file:
+            kib = {name: int(value) for name, value, *_ in map(str.split, file)}
+        return kib["MemTotal:"] // 1024, kib["MemAvailable:"] // 1024
+    except (OSError, KeyError, ValueError):
+        return None
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+def driver_pids_may_be_foreign() -> bool:
+    """Inside a PID namespace, older drivers list the host's PIDs, which can equal those of unrelated processes."""
+    try:
+        return os.readlink("/proc/self/ns/pid") != _INITIAL_PID_NAMESPACE and os.path.exists("/dev/nvidiactl")
+    except OSError:
+        return False
+
+
+def user_name(uid: int) -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)

@@ -1,0 +1,154 @@
+"""Read the driver in a child process, because a driver call can hang where no signal reaches it.
+
+This module is imported before the fork, so it imports next to nothing: the parent loads the rest of its code while
+the child loads NVML.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import select
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Collection
+
+    from gpuvalet.model.snapshot import Snapshot
+    from gpuvalet.probe.driver import Driver, Reading
+
+TIMEOUT_S = 2.4
+_MARGIN_S = 0.4  # after the deadline, for the child to read /proc and answer
+_SIGKILL = 9
+
+
+class Sampler:
+    """`ask`, then `wait`; or in an event loop, `poll` when `fileno` is readable or `due` has passed.
+
+    Use it only in a process that has no threads and has not loaded NVML.
+    """
+
+    def __init__(self, simulation: str | None, extras: Collection[str] = (), timeout_s: float = TIMEOUT_S) -> None:
+        self._simulation, self._extras, self._timeout_s = simulation, tuple(extras), timeout_s
+        self._child: int | None = None
+        self._killed: int | None = None
+        self._requests = self._answers = -1
+        self._received = b""
+        self.due: float | None = None  # on the monotonic clock; None when nothing is asked
+
+    def fileno(self) -> int | None:
+        return None if self._child is None else self._answers
+
+    def ask(self) -> None:
+        deadline = time.monotonic() + self._timeout_s
+        self.due = deadline + _MARGIN_S
+        if self._child is not None and select.select([self._answers], [], [], 0)[0]:  # it died between samples
+            self.close()
+        if self._child is None and self._last_child_is_gone():
+            self._fork()
+        try:
+            os.write(self._requests, f"{deadline}\n".encode())
+        except OSError:
+            self.due = time.monotonic()
+
+    def wait(self) -> Snapshot:
+        import gpuvalet.probe.assemble  # noqa: F401 - loaded while the child works
+
+        while (snapshot := self.poll()) is None:
+            watched = [] if self._child is None else [self._answers]
+            select.select(watched, [], [], max((self.due or 0) - time.monotonic(), 0))
+        return snapshot
+
+    def poll(self) -> Snapshot | None:
+        from gpuvalet.probe.assemble import assemble
+
+        if self.due is None or (reading := self._receive(self.due)) is None:
+            return None
+        self.due = None
+        if "failure" in reading:  # a new child loads the library anew, and so notices a mended driver
+            self.close()
+        return assemble(reading, "simulated" if self._simulation else "driver")
+
+    def close(self) -> None:
+        """End the child without waiting for it: it may be stuck in the kernel."""
+        if self._child is not None:
+            os.kill(self._child, _SIGKILL)  # not yet reaped, so the PID is still its own
+            os.close(self._requests)
+            os.close(self._answers)
+            self._killed, self._child, self._received = self._child, None, b""
+            self._requests = self._answers = -1
+
+    def _receive(self, due: float) -> Reading | None:
+        while self._child is not None and select.select([self._answers], [], [], 0)[0]:
+            chunk = os.read(self._answers, 1 << 18)
+            if not chunk:
+                return {"failure": ("the NVIDIA library crashed while it was read.", "See whether `nvidia-smi` works.")}
+            self._received += chunk
+            if len(self._received) >= 4 + int.from_bytes(self._received[:4], "big"):
+                reading: Reading = marshal.loads(self._received[4:])
+                self._received = b""
+                return reading
+        if time.monotonic() < due:
+            return None
+        self.close()
+        return {"timeout": True}
+
+    def _last_child_is_gone(self) -> bool:
+        """False while a killed child is stuck in the kernel; forking more would only pile them up."""
+        for _ in range(50):
+            try:
+                if self._killed is None or os.waitpid(self._killed, os.WNOHANG)[0]:
+                    break
+            except ChildProcessError:
+                break
+            time.sleep(0.002)
+        else:
+            return False
+        self._killed = None
+        return True
+
+    def _fork(self) -> None:
+        requests, self._requests = os.pipe()
+        self._answers, answers = os.pipe()
+        child = os.fork()
+        if child == 0:
+            try:
+                _serve(_let_go_of_everything_but(requests, answers), self._simulation, self._extras)
+            finally:
+                os._exit(0)
+        self._child = child
+        os.close(requests)
+        os.close(answers)
+
+
+def _let_go_of_everything_but(requests: int, answers: int) -> tuple[int, int]:
+    """A stuck child must hold no terminal, pipe, lock or socket of its parent's."""
+    os.setsid()
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd not in (requests, answers):
+            # Replaced and not closed, so that no object inherited from the parent ever closes a reused number.
+            os.dup2(nowhere, fd)
+    return requests, answers
+
+
+def _serve(pipes: tuple[int, int], simulation: str | None, extras: Collection[str]) -> None:
+    from gpuvalet.probe.collector import Collector
+
+    collector = Collector(_open_driver(simulation))
+    with open(pipes[0], "rb") as requests, open(pipes[1], "wb") as answers:
+        for deadline in requests:
+            data = marshal.dumps(collector.collect(float(deadline), extras))
+            answers.write(len(data).to_bytes(4, "big") + data)
+            answers.flush()
+
+
+def _open_driver(simulation: str | None) -> Driver:
+    if simulation:
+        from gpuvalet.probe.simulated import SimulatedMachine
+
+        return SimulatedMachine(simulation)
+    from gpuvalet.probe.nvml import Nvml
+
+    return Nvml()

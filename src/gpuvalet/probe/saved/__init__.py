@@ -1,0 +1,1 @@
+"""Read what nvidia-smi printed earlier, or on another machine."""

@@ -1,0 +1,1 @@
+"""Where gpuvalet keeps its files, and what the configuration says."""

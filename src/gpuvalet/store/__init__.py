@@ -1,0 +1,1 @@
+"""Record: jobs, grants and events in SQLite."""
