@@ -1,0 +1,33 @@
+"""What every format is parsed into: the GPUs at one moment, and what to tell the user about them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.snapshot import Gpu
+from gpuvalet.model.units import MAX_GPUS
+
+MAX_PROCESSES = 20_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    gpus: tuple[Gpu, ...]
+    time: float | None = None
+    driver: str | None = None
+    notes: tuple[str, ...] = ()
+    is_whole: bool = True
+
+
+def in_order(gpus: Iterable[Gpu]) -> tuple[Gpu, ...]:
+    return tuple(sorted(gpus, key=lambda gpu: gpu.index))
+
+
+def check_size(gpus: int, processes: int = 0) -> None:
+    if gpus > MAX_GPUS or processes > MAX_PROCESSES:
+        raise BadInput(
+            f"a sample may have at most {MAX_GPUS:,} GPUs and {MAX_PROCESSES:,} processes.",
+            "Give the output of one machine.",
+        )

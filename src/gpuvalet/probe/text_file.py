@@ -1,0 +1,142 @@
+"""Read a file or a pipe as text, however it was encoded, packed or coloured, in bounded memory."""
+
+from __future__ import annotations
+
+import codecs
+import gzip
+import io
+import os
+import re
+import stat
+import unicodedata
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.text import cut
+
+MIB = 1 << 20
+MAX_STREAM_MIB = 2048  # a pipe or a gzip file has to be read through, and may never end
+
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # before UTF-16's, with which it begins
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet or a document",
+    b"\xfd7zXZ": "packed with xz",
+    b"\x28\xb5\x2f\xfd": "packed with zstd",
+    b"BZh9": "packed with bzip2",
+    b"\x89PNG": "a picture",
+    b"\xff\xd8\xff": "a picture",
+    b"%PDF": "a PDF",
+}
+_AS_CP1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)}
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]{0,64}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,256}\x07|[()][0-B]|[=>78])")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f]")
+_INVISIBLE = "\x00\ufeff\u200b"
+_OTHER_SPACES = "\xa0\u2007\u2009\u202f"
+
+
+class TextFile:
+    """The first `window_mib` of a file, and on request the last. Lines end in \\n, and none is cut by a window."""
+
+    def __init__(self, stream: io.BufferedIOBase, size: int | None, window_mib: int) -> None:
+        self._stream, self._size, self._window = stream, size, window_mib * MIB
+        self._start = stream.read(self._window + 1)
+        self._encoding = _encoding_of(self._start[:4096])
+        self.is_whole = len(self._start) <= self._window
+        self.can_seek = size is not None
+        text = _decode(self._start, self._encoding)
+        if self.is_whole and not text.strip():
+            raise BadInput("it is empty.")
+        self.head = text if self.is_whole else text[: text.rfind("\n") + 1]
+
+    def read_tail(self) -> str:
+        if self.is_whole:
+            return self.head
+        end, size = self._drain() if self._size is None else self._seek(self._size)
+        aligned = end[(len(end) - size) % 4 :]  # on a character of UTF-16 and UTF-32
+        return _decode(aligned, self._encoding).partition("\n")[2]
+
+    def _seek(self, size: int) -> tuple[bytes, int]:
+        start = self._stream.seek(max(size - self._window, 0))
+        end = self._stream.read(self._window)
+        return end, start + len(end)
+
+    def _drain(self) -> tuple[bytes, int]:
+        chunks, size = deque([self._start], maxlen=self._window // MIB + 1), len(self._start)
+        while chunk := self._stream.read(MIB):
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > MAX_STREAM_MIB * MIB:
+                raise BadInput(
+                    f"it goes on past {MAX_STREAM_MIB // 1024} GiB, the limit for a pipe or a gzip file.",
+                    "Give a plain file, or only the last part.",
+                )
+        return b"".join(chunks)[-self._window :], size
+
+
+@contextmanager
+def open_text(path: str, window_mib: int, expected: str) -> Iterator[TextFile]:
+    """`-` is standard input. A BadInput from inside gets the file's name, and `expected` if it has no advice."""
+    name = "standard input" if path == "-" else cut(path, 200, keep_end=True) or "''"
+    try:
+        with ExitStack() as stack:
+            raw = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))
+            if raw.peek(2).startswith(b"\x1f\x8b"):
+                yield TextFile(stack.enter_context(gzip.GzipFile(fileobj=raw)), None, window_mib)
+            else:
+                status = os.fstat(raw.fileno())
+                yield TextFile(raw, status.st_size if stat.S_ISREG(status.st_mode) else None, window_mib)
+    except BadInput as error:
+        raise BadInput(f"{name}: {error.cause}", error.advice or expected) from None
+    except (gzip.BadGzipFile, zlib.error, EOFError):
+        raise BadInput(f"{name}: the gzip data is damaged or cut off.", "Unpack what is left with `zcat`.") from None
+    except OSError as error:
+        raise BadInput(f"{name}: {(error.strerror or 'cannot be read').lower()}.", expected) from None
+
+
+def quoted(text: str) -> str:
+    """A piece of a file, short enough for a message."""
+    return repr(cut(text.strip(), 60))
+
+
+def _encoding_of(start: bytes) -> str:
+    for magic, what in _NOT_TEXT.items():
+        if start.startswith(magic):
+            raise BadInput(f"it is {what}, not text.")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), "utf-8")
+    if encoding == "utf-8":  # UTF-16 with no mark has a zero in every other byte
+        even, odd = start[0::2].count(0), start[1::2].count(0)
+        if abs(even - odd) > len(start) / 3:
+            encoding = "utf-16-be" if even > odd else "utf-16-le"
+    text = start.decode(encoding, "replace")
+    if len(_CONTROL.findall(text)) > len(text) / 16:
+        raise BadInput("it is binary data, not text.")
+    return encoding
+
+
+def _decode(data: bytes, encoding: str) -> str:
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        # Byte by byte, since a log can hold both UTF-8 and a Windows code page.
+        is_narrow = encoding == "utf-8"
+        text = data.decode(encoding, "surrogateescape" if is_narrow else "replace").translate(_AS_CP1252)
+    for char in _INVISIBLE:
+        text = text.replace(char, "")
+    for char in _OTHER_SPACES:
+        text = text.replace(char, " ")
+    text = _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    return text if text.isascii() else _composed(text)
+
+
+def _composed(text: str) -> str:
+    # In pieces: normalising is quadratic in a run of combining marks.
+    return "".join(unicodedata.normalize("NFC", piece) for piece in re.findall(r"(?s).{1,256}\W{0,8}", text))
