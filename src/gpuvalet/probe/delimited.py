@@ -37,18 +37,21 @@ def split_rows(lines: Sequence[str], separator: str, start: int = 0) -> Iterator
     while position < len(lines):
         end = _end_of_row(lines, position)
         line = " ".join(lines[position:end])
-        if not line.lstrip().startswith(("#", "```")) and any(cells := split_cells(line, separator)):
+        if not _is_comment(line.lstrip(), separator) and any(cells := split_cells(line, separator)):
             yield position, cells
         position = end
 
 
 def name_words(name: str) -> list[str]:
     """`memory.used [MiB]`, `Memory Used (MiB)` and `memoryUsed_MiB` all as memory, used, mib."""
-    return re.findall(r"[^\W_]+|%", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name[:200]).lower())
+    spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name[:200]).lower()
+    return re.findall(r"[^\W_]+|%", re.sub(r"\b([kmg]i) b\b", r"\1b", spaced))
 
 
 def number_meanings(text: str, decimal_mark: str | None = None) -> list[float]:
     """What `text` may mean: nothing, one finite number, or two for the like of 1,234 when the mark is not known."""
+    if (decimal_mark == "." or "." not in text) and _PLAIN.fullmatch(text):
+        return [float(text) + 0.0]
     meanings = {mark: value for mark in ".," if (value := _number(text, mark)) is not None}
     return [meanings[decimal_mark]] if decimal_mark in meanings else sorted(set(meanings.values()))
 
@@ -56,7 +59,7 @@ def number_meanings(text: str, decimal_mark: str | None = None) -> list[float]:
 def find_decimal_mark(texts: Iterable[str]) -> str | None:
     """The mark that the unambiguous numbers agree on."""
     marks: set[str] = set()
-    for text in texts:
+    for text in set(texts):
         if "." in text or "," in text:
             possible = [mark for mark in ".," if _number(text, mark) is not None]
             marks.update(possible if len(possible) == 1 else ())
@@ -73,6 +76,11 @@ def _number(text: str, mark: str) -> float | None:
         return None
     text = text.replace(mark, ".")
     return float(text) + 0.0 if _PLAIN.fullmatch(text) else None  # the sum turns -0.0 into 0.0
+
+
+def _is_comment(line: str, separator: str) -> bool:
+    """A row that begins with a spreadsheet's #VALUE! is not one."""
+    return line.startswith(("# ", "```")) or (line.startswith("#") and (separator == " " or separator not in line))
 
 
 def _end_of_row(lines: Sequence[str], start: int) -> int:

@@ -48,12 +48,13 @@ _SYNONYMS = {
 _UNITS = {unit for quantity in QUANTITIES.values() for unit in quantity.units}
 _TIME_SUFFIXES = {"s", "ms", "utc", "iso", "unix"}
 # Any CSV file may have these; alone they do not make it nvidia-smi's.
-_COMMON_WORDS = {
-    *"index idx id number device uuid name product model driver timestamp time stamp datetime date ts epoch".split(),
-    *"unix temperature power fan usage load enc dec sm fb".split(),
-}
+_COMMON_READINGS = {"temperature", "power", "fan", "speed", "usage", "load"}
+_QUERY_FIELD = re.compile(
+    r"(?:clocks\w*|pcie?|ecc|power|fan|temperature|utilization|mig)\.\w|pstate$"
+    r"|(?:driver_version|compute_mode|compute_cap|display_active|gpu_name|gpu_uuid|gpu_bus_id)$"
+)
 _PROCESS_COLUMNS = {"pid", "process name", "used gpu memory"}
-_HINT = re.compile(r"gpu|mem|util|temp|power|name|uuid|bus|driver|fan|vram|_mode|_active")
+_HINT = re.compile(r"gpu|index|mem|util|temp|power|name|uuid|bus|driver|fan|vram|_mode|_active")
 
 
 @dataclass(frozen=True)
@@ -90,13 +91,14 @@ def _header(cells: list[str], separator: str) -> Header | None:
     if any(number_meanings(cell) for cell in cells) or any(" ".join(words) in _PROCESS_COLUMNS for words in names):
         return None
     ranked: dict[str, list[tuple[bool, int, int, str]]] = {}
-    is_distinct = False
+    is_distinct = separator == " " or any(_QUERY_FIELD.match(cell.lower()) for cell in cells)
     for position, words in enumerate(names):
         if found := _field(words):
             field, rank, unit = found
             # A script that logs the host too has both mem_used and gpu_mem_used.
             ranked.setdefault(field, []).append((field != "index" and "gpu" not in words, rank, position, unit))
-            is_distinct |= not {_SYNONYMS.get(word, word) for word in words} <= _COMMON_WORDS | _UNITS | _TIME_SUFFIXES
+            is_common = {_SYNONYMS.get(word, word) for word in words} <= _COMMON_READINGS | _UNITS
+            is_distinct |= field in QUANTITIES and (not is_common or any("gpu" in other for other in names[:8]))
     if separator == " " and not ("index" in ranked and len(ranked) > 1):
         return None
     columns = {field: tuple(Column(*entry[2:]) for entry in sorted(found)) for field, found in ranked.items()}

@@ -9,6 +9,7 @@ from gpuvalet.model.errors import BadInput
 from gpuvalet.model.snapshot import Gpu
 from gpuvalet.model.units import MAX_GPUS
 
+MAX_INSTANCES = 8 * MAX_GPUS
 MAX_PROCESSES = 20_000
 
 
@@ -25,9 +26,9 @@ def in_order(gpus: Iterable[Gpu]) -> tuple[Gpu, ...]:
     return tuple(sorted(gpus, key=lambda gpu: gpu.index))
 
 
-def check_size(gpus: int, processes: int = 0) -> None:
-    if gpus > MAX_GPUS or processes > MAX_PROCESSES:
+def check_size(gpus: int, instances: int = 0, processes: int = 0) -> None:
+    if gpus > MAX_GPUS or instances > MAX_INSTANCES or processes > MAX_PROCESSES:
         raise BadInput(
-            f"a sample may have at most {MAX_GPUS:,} GPUs and {MAX_PROCESSES:,} processes.",
+            f"a sample is limited to {MAX_GPUS:,} GPUs, {MAX_INSTANCES:,} instances and {MAX_PROCESSES:,} processes.",
             "Give the output of one machine.",
         )

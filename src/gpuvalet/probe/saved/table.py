@@ -42,12 +42,12 @@ def parse_table(lines: Sequence[str]) -> Sample:
     lines = [line[:_MAX_LINE_CHARS] for line in lines]
     sections, is_whole = _sections(lines)
     cards, cards_skipped = _cards(sections[_GPUS])
-    check_size(max(len(cards), len(sections.get(_INSTANCES, ())) // 8), len(sections.get(_PROCESSES, ())))
     instances = _instances(sections.get(_INSTANCES, ()))
+    check_size(len(cards), sum(map(len, instances.values())), len(sections.get(_PROCESSES, ())))
     processes, withheld, processes_skipped = _processes(sections.get(_PROCESSES, ()))
+    has_all_instances = _INSTANCES in sections and _PROCESSES in sections
     gpus = []
     for index, texts in cards.items():
-        has_all_instances = _INSTANCES in sections and _PROCESSES in sections
         is_split = index in instances or (texts.get("mig_mode", "").startswith("Enabled") and has_all_instances)
         gpus.append(
             with_holders(

@@ -10,7 +10,7 @@ from xml.parsers import expat
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.snapshot import Gpu
 from gpuvalet.probe.saved.holders import ListedInstance, ListedProcess, Place, with_holders
-from gpuvalet.probe.saved.readings import gpu_from, is_absent, plain_text
+from gpuvalet.probe.saved.readings import cause_in, gpu_from, is_absent, plain_text
 from gpuvalet.probe.saved.sample import Sample, check_size
 from gpuvalet.probe.saved.times import parse_time
 
@@ -56,7 +56,7 @@ def parse_document(text: str) -> Sample:
     """`text` runs from the root's opening tag to its closing one. With no DOCTYPE, no entity can be defined."""
     root = _tree(_repaired(text))
     cards = root.findall("gpu")
-    check_size(max(len(cards), len(root.findall("gpu/mig_devices/*")) // 8), len(root.findall("gpu/*/process_info")))
+    check_size(len(cards), len(root.findall("gpu/mig_devices/*")), len(root.findall("gpu/*/process_info")))
     if not cards:
         raise BadInput("its XML describes no GPU.", _SAVE_AGAIN)
     attached = _whole_number(_text(root, "attached_gpus"))
@@ -144,8 +144,9 @@ def _text(parent: Element, *paths: str) -> str:
 
 
 def _own_words(text: str) -> str:
-    """Only the first line can be nvidia-smi's words; what follows is the prefix of the next line."""
-    return text.partition("\n")[0].strip()
+    """What stands in place of a list, as opposed to a logger's prefix on the line of the closing tag."""
+    words = text.strip()
+    return words if words == "N/A" or cause_in(words) else text.partition("\n")[0].strip()
 
 
 def _whole_number(text: str) -> int | None:
