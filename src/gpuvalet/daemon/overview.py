@@ -1,6 +1,61 @@
+"""The daemon's part of a status. Nothing is started for it, and status shows without it."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gpuvalet.model.errors import Failure
 from gpuvalet.model.overview import Overview
 from gpuvalet.settings.home import Home
 
+_ANSWER_S = 1.5
+
 
 def read_overview(home: Home) -> Overview:
-    return Overview()
+    if not os.path.exists(home.socket) and not os.path.exists(home.database) and not os.path.exists(home.config):
+        return Overview()
+    from gpuvalet.daemon.client import ask_if_up
+
+    try:
+        if reply := ask_if_up(home, {"op": "overview"}, _ANSWER_S):
+            from gpuvalet.model.records import overview_from
+
+            return overview_from(reply)
+        return _from_files(home)
+    except (Failure, OSError):
+        return Overview()
+
+
+def _from_files(home: Home) -> Overview:
+    """Jobs and bookings go on while the daemon is down."""
+    from gpuvalet.settings.config_file import load_config
+
+    excluded = load_config(home.config).excluded_gpus
+    if not os.access(home.database, os.W_OK) or os.stat(home.database).st_size == 0:
+        return Overview(excluded=excluded)
+
+    from dataclasses import replace
+
+    from gpuvalet.model.job import QUEUED, RUNNING
+    from gpuvalet.model.run_record import RunRecord
+    from gpuvalet.probe.identity import living
+    from gpuvalet.runtime import run_file
+    from gpuvalet.store import bookings, database, jobs, journal
+
+    with database.reading(home.database) as records:
+        running = []
+        for job in jobs.in_state(records, RUNNING):
+            record = run_file.read(run_file.path_of(home.runs, job.id, job.attempt)) or RunRecord()
+            keeper, leader = job.keeper or record.keeper, job.leader or record.leader
+            if living(keeper) or living(leader):
+                running.append(replace(job, keeper=keeper, leader=leader))
+        now = time.time()
+        return Overview(
+            running=tuple(running),
+            waiting=jobs.count_in_state(records, QUEUED),
+            bookings=tuple(booking for booking in bookings.not_ended(records, now) if booking.start <= now),
+            excluded=excluded,
+            paused=journal.fact(records, "paused", False),
+            daemon_is_down=True,
+        )

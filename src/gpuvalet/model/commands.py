@@ -30,7 +30,7 @@ def base_name(path: str) -> str:
 
 def _split_title(title: str) -> list[str]:
     first, _, rest = title.partition(" ")
-    is_path_with_spaces = ("/" in first or "\\" in first) and "python" not in first and " -" not in title
+    is_path_with_spaces = ("/" in first and "python" not in first and " -" not in title) or title.endswith(".exe")
     return [title] if is_path_with_spaces else [word for word in (first, *rest.split()) if word]
 
 

@@ -80,6 +80,7 @@ class Job:
     request: Request
     submitted: float
     kind: str = BATCH
+    summary: str = ""  # the command without its interpreter and folders
     name: str | None = None
     token: str = ""  # chosen by the client, so that a submission that is sent twice is taken once
     inside: int | None = None  # the running job whose command asked for this one, and waits for it
@@ -87,7 +88,8 @@ class Job:
     reason: Reason | None = None  # why it ended so, or is being stopped
     held_by: int | None = None  # a uid
     ready: float | None = None  # since when it waits for nothing but room
-    attempt: int = 0  # counts its starts
+    attempt: int = 0  # counts its starts, also those that came to nothing
+    retried: int = 0
     grants: tuple[Grant, ...] = ()
     keeper: ProcessId | None = None
     leader: ProcessId | None = None  # the command itself
@@ -111,7 +113,7 @@ class Job:
 
     @property
     def title(self) -> str:
-        return f"job {self.id} ({self.user}, {self.name or self.command.partition(' ')[0][:40]})"
+        return f"job {self.id} ({self.user}, {self.name or self.summary.partition(' ')[0][:40]})"
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,18 @@ def job_from(record: Mapping[str, Any]) -> Job:
     return _build(Job, record, request=request_from(record["request"]), **job_details_from(record))
 
 
+def job_details(job: Job) -> Record:
+    """The fields of a job that are neither numbers nor text, and change."""
+    return {
+        "grants": [vars(grant) for grant in job.grants],
+        "reason": job.reason and vars(job.reason),
+        "keeper": job.keeper,
+        "leader": job.leader,
+        "cgroups": job.cgroups,
+    }
+
+
 def job_details_from(record: Mapping[str, Any]) -> Record:
-    """The fields of a job that are neither numbers nor text."""
     return {
         "grants": grants_from(record["grants"]),
         "reason": record["reason"] and _build(Reason, record["reason"]),

@@ -34,6 +34,20 @@ def fit(text: str, columns: int) -> str:
     return text + " " * (columns - width(text))
 
 
+def wrap(text: str, columns: int) -> list[str]:
+    """Printable lines, broken between words where possible."""
+    lines: list[str] = []
+    for word in printable(text).split():
+        if lines and width(lines[-1]) + 1 + width(word) <= columns:
+            lines[-1] += f" {word}"
+            continue
+        while width(word) > columns:
+            lines.append(cut(word, columns + 1).removesuffix("…") if width(word) > columns + 1 else word[:-1])
+            word = word[len(lines[-1]) :]
+        lines.append(word)
+    return lines
+
+
 def _char_width(char: str) -> int:
     if char < "\u0300" or char == "\ufe0f":  # the latter makes the symbol before it two columns wide
         return 1

@@ -30,6 +30,14 @@ def parse_memory(text: str) -> tuple[int | None, float | None]:
     return -int(-mib // 1), None
 
 
+def parse_size(text: str) -> int:
+    """MiB, where a percentage would mean nothing."""
+    mib, _ = parse_memory(text)
+    if mib is None:
+        raise BadInput(f"{text!r} is not a size.", "Write it like 8G or 8000M.")
+    return mib
+
+
 def parse_duration(text: str) -> float:
     """Seconds in `90s`, `1h30m`, `2d` or `01:30:00`."""
     compact = text.strip().lower()
@@ -74,9 +82,9 @@ def format_duration(seconds: float | None) -> str:
     minutes = int(seconds // 60)
     hours, days = minutes // 60, minutes // 1440
     if days:
-        return f"{days}d" if days >= 10 else f"{days}d {hours % 24}h"
+        return f"{days}d {hours % 24}h" if days < 10 and hours % 24 else f"{days}d"
     if hours:
-        return f"{hours}h {minutes % 60}m"
+        return f"{hours}h {minutes % 60}m" if minutes % 60 else f"{hours}h"
     return f"{minutes}m" if minutes > 0 else f"{max(int(seconds), 0)}s"
 
 

@@ -1,15 +1,19 @@
-"""Turn a container's id into the name that people know it by."""
+"""Ask the container engines about their containers."""
 
+import contextlib
 import json
 import os
 import socket
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 from gpuvalet.probe import procfs
 
 ENGINE_TIMEOUT_S = 0.5
 MAX_ANSWER_BYTES = 16 * 1024 * 1024
+_PATIENT_S = 5
+_NO_ANSWER = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
 def name_from_monitor(container_id: str, monitors: Iterable[int]) -> str | None:
@@ -24,25 +28,41 @@ def name_from_monitor(container_id: str, monitors: Iterable[int]) -> str | None:
 
 def names_from_engines() -> dict[str, str]:
     """Names by id, from each local Docker engine that this user may ask."""
-    chosen = os.environ.get("DOCKER_HOST", "")
-    paths = [chosen.removeprefix("unix://")] if chosen.startswith("unix://") else []
-    paths += [f"{os.environ.get('XDG_RUNTIME_DIR') or f'/run/user/{os.getuid()}'}/docker.sock", "/var/run/docker.sock"]
     names = {}
-    for path in dict.fromkeys(paths):
-        try:
-            for container in _running_containers(path):
+    for engine in _engines():
+        with contextlib.suppress(*_NO_ANSWER):
+            for container in _get(engine, "/containers/json"):
                 # A linked container is also listed under /OTHER/ALIAS.
                 name = min(container["Names"], key=lambda known: known.count("/"))
                 names[container["Id"]] = name.lstrip("/")
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            continue
     return names
 
 
-def _running_containers(path: str) -> list[dict[str, str]]:
+def names_with_gpus() -> list[str]:
+    """The running Docker containers that got GPUs by `--gpus` or the nvidia runtime, as opposed to CDI."""
+    names = []
+    for engine in _engines():
+        with contextlib.suppress(*_NO_ANSWER):
+            for container in _get(engine, "/containers/json", _PATIENT_S):
+                with contextlib.suppress(*_NO_ANSWER):
+                    details = _get(engine, f"/containers/{container['Id']}/json", _PATIENT_S)
+                    asked = details["HostConfig"].get("DeviceRequests") or ()
+                    if details["HostConfig"].get("Runtime") == "nvidia" or any(r.get("Driver") != "cdi" for r in asked):
+                        names.append(details["Name"].lstrip("/"))
+    return names
+
+
+def _engines() -> Iterable[str]:
+    chosen = os.environ.get("DOCKER_HOST", "")
+    if chosen.startswith("unix://"):
+        return [chosen.removeprefix("unix://")]
+    return [f"{os.environ.get('XDG_RUNTIME_DIR') or f'/run/user/{os.getuid()}'}/docker.sock", "/var/run/docker.sock"]
+
+
+def _get(path: str, resource: str, timeout_s: float = ENGINE_TIMEOUT_S) -> Any:
     with socket.socket(socket.AF_UNIX) as engine:
-        engine.settimeout(ENGINE_TIMEOUT_S)
+        engine.settimeout(timeout_s)
         engine.connect(path)
-        engine.sendall(b"GET /containers/json HTTP/1.0\r\nHost: docker\r\n\r\n")  # 1.0: the body comes unchunked
+        engine.sendall(f"GET {resource} HTTP/1.0\r\nHost: docker\r\n\r\n".encode())  # 1.0: the body comes unchunked
         with engine.makefile("rb") as answer:
-            return list(json.loads(answer.read(MAX_ANSWER_BYTES).partition(b"\r\n\r\n")[2]))
+            return json.loads(answer.read(MAX_ANSWER_BYTES).partition(b"\r\n\r\n")[2])

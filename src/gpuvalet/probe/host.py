@@ -1,6 +1,8 @@
 """Facts about the machine itself."""
 
 import os
+import time
+from functools import cache
 
 _INITIAL_PID_NAMESPACE = "pid:[4026531836]"
 
@@ -15,9 +17,14 @@ def memory_mib() -> tuple[int, int] | None:
         return None
 
 
+@cache
 def boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
+
+
+def uptime_s() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
 def driver_pids_may_be_foreign() -> bool:

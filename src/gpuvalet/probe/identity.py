@@ -9,6 +9,14 @@ def identify(pid: int) -> ProcessId | None:
     return identity_of(stat) if stat else None
 
 
+def identify_own(pid: int) -> ProcessId:
+    """This process, or a child of it that is not yet reaped."""
+    process = identify(pid)
+    if process is None:
+        raise ProcessLookupError("/proc does not show this process")
+    return process
+
+
 def identity_of(stat: procfs.Stat) -> ProcessId:
     return ProcessId(stat.pid, stat.start_ticks, host.boot_id())
 

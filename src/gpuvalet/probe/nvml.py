@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 import pynvml
 
-from gpuvalet.probe import host
+from gpuvalet.probe import causes, host
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,25 +19,17 @@ if TYPE_CHECKING:
 MIB = 1 << 20
 _UTILIZATION_WINDOW_S = 2
 
-_NOT_SUPPORTED = "not supported"
-_TOO_OLD = "the driver is too old for this query"
-_ABSENT = (_NOT_SUPPORTED, _TOO_OLD)
-_LOST = "GPU is lost; it needs a reset or a reboot"
-_RESET = "GPU needs a reset"
+_ABSENT = (causes.NOT_SUPPORTED, causes.TOO_OLD)
 _CAUSES = {
-    pynvml.NVML_ERROR_NOT_SUPPORTED: _NOT_SUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: _TOO_OLD,
-    pynvml.NVML_ERROR_NO_PERMISSION: "no permission",
-    pynvml.NVML_ERROR_GPU_IS_LOST: _LOST,
-    pynvml.NVML_ERROR_RESET_REQUIRED: _RESET,
-    pynvml.NVML_ERROR_UNKNOWN: "unknown error from the driver",
+    pynvml.NVML_ERROR_NOT_SUPPORTED: causes.NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: causes.TOO_OLD,
+    pynvml.NVML_ERROR_NO_PERMISSION: causes.NO_PERMISSION,
+    pynvml.NVML_ERROR_GPU_IS_LOST: causes.LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED: causes.NEEDS_RESET,
+    pynvml.NVML_ERROR_UNKNOWN: causes.UNKNOWN_ERROR,
 }
 _COMPUTE_MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _PROCESS_LISTS = {"compute": "Compute", "graphics": "Graphics", "mps": "MPSCompute"}
-
-# Chips that have no memory of their own: GB10 and the Jetsons.
-_INTEGRATED_CAPABILITIES = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0), (12, 1)}
-_INTEGRATED_NAMES = ("GB10", "Orin", "Thor", "Tegra", "nvgpu")
 
 # The binding raises more than NVMLError: AttributeError is a call that an older binding lacks.
 _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError, AttributeError)
@@ -136,7 +128,7 @@ def _read_memory(handle: object, into: Reading) -> None:
             lambda: pynvml.nvmlDeviceGetMemoryInfo(handle),
         )
     except _ERRORS as error:
-        if _cause(error) == _NOT_SUPPORTED and _is_integrated(handle, into) and (shared := host.memory_mib()):
+        if _cause(error) == causes.NOT_SUPPORTED and _is_integrated(handle, into) and (shared := host.memory_mib()):
             total, free = shared
             into.update(memory_total_mib=total, memory_used_mib=total - free, memory_free_mib=free, unified_memory=True)
         else:
@@ -154,20 +146,20 @@ def _read_memory(handle: object, into: Reading) -> None:
 
 
 def _is_integrated(handle: object, into: Reading) -> bool:
-    if any(word in into.get("name", "") for word in _INTEGRATED_NAMES):
+    if any(word in into.get("name", "") for word in causes.INTEGRATED_NAMES):
         return True
-    return tuple(_optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle) or ()) in _INTEGRATED_CAPABILITIES
+    return tuple(_optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle) or ()) in causes.INTEGRATED_CAPABILITIES
 
 
 def _read_processes(handle: object, into: Reading) -> str | None:
     """Merge the three lists by PID. Returns the cause when a list that the GPU should have is withheld."""
     by_pid: dict[int, Reading] = {}
-    causes = {}
+    refusals = {}
     for kind, word in _PROCESS_LISTS.items():
         try:
             entries = _list_processes(handle, word)
         except _ERRORS as error:
-            causes[kind] = _cause(error)
+            refusals[kind] = _cause(error)
             continue
         for entry in entries:
             size = None if entry.usedGpuMemory is None else entry.usedGpuMemory // MIB
@@ -178,9 +170,9 @@ def _read_processes(handle: object, into: Reading) -> str | None:
                 process["kind"] = kind
             elif kind != process["kind"]:
                 process["kind"] = "compute+graphics"
-    if by_pid or "compute" not in causes:
+    if by_pid or "compute" not in refusals:
         into["processes"] = list(by_pid.values())
-    if cause := causes.get("compute"):
+    if cause := refusals.get("compute"):
         _note(into, "processes", cause)
     return None if cause in _ABSENT else cause
 
@@ -219,13 +211,13 @@ def _read_instances(handle: object, into: Reading) -> None:
             process["mig"] = slot
         instances.append(instance)
     into["instances"] = instances
-    if into["unknown"].get("utilization_pct") == _NOT_SUPPORTED:
+    if into["unknown"].get("utilization_pct") == causes.NOT_SUPPORTED:
         del into["unknown"]["utilization_pct"]
     if instances:
         into["processes"] = [process for instance in instances for process in instance.get("processes", ())]
         into["unknown"].pop("processes", None)
     else:
-        into.setdefault("failure", "MIG is on and there is no instance")
+        into.setdefault("failure", causes.NO_INSTANCE)
 
 
 def _ask(into: Reading, field: str, *queries: Callable[[], Any]) -> None:
@@ -237,7 +229,7 @@ def _ask(into: Reading, field: str, *queries: Callable[[], Any]) -> None:
 
 def _note(into: Reading, field: str, cause: str) -> None:
     into["unknown"][field] = cause
-    if cause in (_LOST, _RESET):
+    if cause in (causes.LOST, causes.NEEDS_RESET):
         into["failure"] = cause
 
 
@@ -261,4 +253,4 @@ def _cause(error: Exception) -> str:
         return "not valid UTF-8"
     if isinstance(error, pynvml.NVMLError):
         return _CAUSES.get(error.value) or str(error).lower()
-    return _TOO_OLD
+    return causes.TOO_OLD

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import time
-
+from gpuvalet.model.variables import JOB_MARKER
 from gpuvalet.probe import cgroups, host, procfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuvalet.probe.driver import Reading
 
-JOB_MARKER_VARIABLE = "GPUVALET_JOB_MARKER"
 _NOTEBOOK_VARIABLE = "JPY_SESSION_NAME"
 _MAX_LINEAGE = 128
 
@@ -37,7 +35,7 @@ class Describer:
             uid = slice_uid
         into.update(
             lineage=tuple((member.pid, member.start_ticks) for member in lineage),
-            age_s=max(time.clock_gettime(time.CLOCK_BOOTTIME) - stat.start_ticks / procfs.TICKS_PER_S, 0),
+            age_s=max(host.uptime_s() - stat.start_ticks / procfs.TICKS_PER_S, 0),
             ram_bytes=stat.ram_bytes,
             user=None if uid is None else str(uid),
             argv=[stat.name],
@@ -49,8 +47,8 @@ class Describer:
         into["argv"] = procfs.argv(pid) or [stat.name]
         if "--multiprocessing-fork" in into["argv"]:  # such a worker's own command line names no script
             into["parent_argv"] = procfs.argv(stat.parent)
-        variables = procfs.environment(pid, JOB_MARKER_VARIABLE, _NOTEBOOK_VARIABLE)
-        into.update(job_marker=variables.get(JOB_MARKER_VARIABLE), notebook=_notebook(variables))
+        variables = procfs.environment(pid, JOB_MARKER, _NOTEBOOK_VARIABLE)
+        into.update(job_marker=variables.get(JOB_MARKER), notebook=_notebook(variables))
         if container:
             into["container"] = self._container_name(container, lineage)
 

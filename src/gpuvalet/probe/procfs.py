@@ -67,6 +67,13 @@ def uid(pid: int) -> int | None:
     return None if real is None else int(real)
 
 
+def resource_limits(pid: int) -> list[tuple[int, int]] | None:
+    """Soft and hard limits, by RLIMIT number; -1 is none."""
+    rows = [line[25:].split()[:2] for line in (read(pid, "limits") or b"").splitlines()[1:]]
+    values = [[int(word) if word.isdigit() and int(word) < 1 << 63 else -1 for word in row] for row in rows]
+    return [(soft, hard) for soft, hard in values] or None
+
+
 def argv(pid: int) -> list[str]:
     """The command line. Like `environment`, this blocks while the process is stuck holding its memory map."""
     data = (read(pid, "cmdline", MAX_COMMAND_BYTES) or b"").rstrip(b"\0")

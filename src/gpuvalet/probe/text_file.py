@@ -57,6 +57,12 @@ class TextFile:
             raise BadInput("it is empty.")
         self.head = text if self.is_whole else text[: text.rfind("\n") + 1]
 
+    @property
+    def verbatim(self) -> str:
+        """The head with nothing tidied but its line ends, for text that will be run."""
+        text = self._start.decode(self._encoding, "surrogateescape" if self._encoding == "utf-8" else "replace")
+        return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
     def read_tail(self) -> str:
         if self.is_whole:
             return self.head

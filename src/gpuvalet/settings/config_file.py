@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpuvalet.model.config import Config
+from gpuvalet.model.config import Config, Limits
 from gpuvalet.model.errors import BadInput
-from gpuvalet.model.units import parse_duration, parse_gpu_ids, parse_memory
+from gpuvalet.model.job import PRIORITIES
+from gpuvalet.model.units import parse_duration, parse_gpu_ids, parse_memory, parse_size
 
 MAX_BYTES = 256 * 1024
 
@@ -36,14 +37,51 @@ def _gpus(value: object) -> tuple[str, ...]:
     return parse_gpu_ids(",".join(map(_text, value))) if value else ()
 
 
-# key -> (field of Config, parser)
-KEYS: dict[str, tuple[str, Callable[[object], Any]]] = {
-    "defaults.mem": ("default_memory", lambda value: parse_memory(_text(value))),
-    "defaults.grace": ("grace_s", _duration(0, 3600)),
-    "pool.exclude": ("excluded_gpus", _gpus),
-    "sampling.interval": ("sampling_interval_s", _duration(0.05, 3600)),
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise BadInput("expected true or false, without quotes.")
+    return value
+
+
+def _count(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+        raise BadInput("expected a whole number, without quotes.")
+    return value
+
+
+def _names(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+        raise BadInput("expected a list of names.", 'Write it like ["USER", "@GROUP"].')
+    return tuple(value)
+
+
+def _priority(value: object) -> str:
+    if _text(value).lower() not in PRIORITIES:
+        raise BadInput(f"{value!r} is not a priority.", f"Give {', '.join(PRIORITIES)}.")
+    return _text(value).lower()
+
+
+_CENTURY_S = 36500 * 86400
+_ANYONE = "*"
+
+# key -> (field of Config or of Limits, parser)
+KEYS: dict[tuple[str, ...], tuple[str, Callable[[object], Any]]] = {
+    ("shared",): ("shared", _flag),
+    ("admins",): ("admins", _names),
+    ("defaults", "mem"): ("default_memory", lambda value: parse_memory(_text(value))),
+    ("defaults", "priority"): ("default_priority", _priority),
+    ("defaults", "estimate"): ("default_estimate_s", _duration(1, _CENTURY_S)),
+    ("defaults", "grace"): ("grace_s", _duration(0, 3600)),
+    ("pool", "exclude"): ("excluded_gpus", _gpus),
+    ("sampling", "interval"): ("sampling_interval_s", _duration(0.05, 3600)),
+    ("retention", "jobs"): ("keep_jobs_s", _duration(1, _CENTURY_S)),
+    ("retention", "logs"): ("keep_logs_mib", lambda value: parse_size(_text(value))),
+    ("limits", _ANYONE, "gpus"): ("gpus", _count),
+    ("limits", _ANYONE, "time"): ("time_s", _duration(0.1, _CENTURY_S)),
+    ("limits", _ANYONE, "queued"): ("queued", _count),
+    ("limits", _ANYONE, "priority"): ("priority", _priority),
 }
-_TABLES = {key.partition(".")[0] for key in KEYS}
+_TABLES = {key[:length] for key in KEYS for length in range(1, len(key))}
 
 
 def load_config(path: str) -> Config:
@@ -58,16 +96,18 @@ def load_config(path: str) -> Config:
     if len(data) > MAX_BYTES:
         raise BadInput(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a configuration.")
     text = _decode(data)
-    values = {}
-    for key, value in _settings(_parse(text, path)):
+    values: dict[str, Any] = {}
+    limits: dict[str, dict[str, Any]] = {}
+    for key, value in _settings(_parse(text, path), ()):
         try:
-            if key not in KEYS:
+            if _general(key) not in KEYS:
                 raise BadInput("unknown key.", _nearest(key, value))
-            field, parse = KEYS[key]
-            values[field] = parse(value)
+            field, parse = KEYS[_general(key)]
+            (limits.setdefault(key[1], {}) if key[0] == "limits" else values)[field] = parse(value)
         except BadInput as error:
-            raise BadInput(f"{path}{_place_of(key, text)}: {key}: {error.cause}", error.advice) from None
-    return Config(**values)
+            dotted = ".".join(key)
+            raise BadInput(f"{path}{_place_of(dotted, text)}: {dotted}: {error.cause}", error.advice) from None
+    return Config(**values, limits={name: Limits(**fields) for name, fields in limits.items()})
 
 
 def _decode(data: bytes) -> str:
@@ -89,26 +129,30 @@ def _parse(text: str, path: str) -> dict[str, Any]:
         raise BadInput(f"{path} is nested too deeply.") from None
 
 
-def _settings(document: dict[str, Any]) -> Iterator[tuple[str, object]]:
-    for name, value in document.items():
-        if name in _TABLES and isinstance(value, dict):
-            yield from ((f"{name}.{key}", inner) for key, inner in value.items())
+def _general(key: tuple[str, ...]) -> tuple[str, ...]:
+    return ("limits", _ANYONE, *key[2:]) if key[0] == "limits" and len(key) > 1 else key
+
+
+def _settings(table: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
+    for name, value in table.items():
+        key = (*above, name)
+        if _general(key) in _TABLES and isinstance(value, dict):
+            yield from _settings(value, key)
         else:
-            yield name, value
+            yield key, value
 
 
-def _nearest(key: str, value: object) -> str:
+def _nearest(key: tuple[str, ...], value: object) -> str:
     from difflib import SequenceMatcher
 
-    def likeness(known: str) -> float:
-        typed = key.lower()[:100]
-        whole = SequenceMatcher(None, typed, known).ratio()
-        return max(whole, SequenceMatcher(None, typed.rpartition(".")[2], known.rpartition(".")[2]).ratio())
+    def likeness(known: tuple[str, ...]) -> tuple[float, bool]:
+        return SequenceMatcher(None, key[-1].lower()[:100], known[-1]).ratio(), known[:1] == key[:1]
 
-    if isinstance(value, dict) and "." not in key:
-        return f"The nearest known table is [{max(sorted(_TABLES), key=likeness)}]."
-    table, _, name = max(KEYS, key=likeness).partition(".")
-    return f"The nearest known key is {name}, under [{table}]."
+    if isinstance(value, dict) and len(key) == 1:
+        return f"The nearest known table is [{max(sorted({table[:1] for table in _TABLES}), key=likeness)[0]}]."
+    *table, name = max(KEYS, key=likeness)
+    heading = ".".join(table).replace(_ANYONE, key[1] if len(key) > 2 else "default")
+    return f"The nearest known key is {name}, {f'under [{heading}]' if table else 'above the first table'}."
 
 
 def _place_of(key: str, text: str) -> str:

@@ -11,7 +11,7 @@ from gpuvalet.cli.views.process_rows import INDENT, Row, Table, process_row
 from gpuvalet.cli.views.status import Status, problem
 from gpuvalet.cli.views.times import clock
 from gpuvalet.model.snapshot import Gpu, Process
-from gpuvalet.model.text import cut, fit, printable, width
+from gpuvalet.model.text import cut, fit, printable, width, wrap
 from gpuvalet.model.units import format_duration, format_memory, plural
 from gpuvalet.policy import occupancy
 
@@ -75,6 +75,8 @@ class _Page:
         ]
         if snapshot.time and (self._with_time or snapshot.source == "file"):
             parts.append(time.strftime("%H:%M:%S" if self._with_time else "%F %H:%M", time.localtime(snapshot.time)))
+        if width(" · ".join(filter(None, parts))) > self._columns and count:
+            parts[1] = plural(count, "GPU")
         return " · ".join(filter(None, parts))
 
     def _gpu_line(self, gpu: Gpu) -> str:
@@ -108,6 +110,8 @@ class _Page:
     def _details(self, gpu: Gpu) -> Iterator[Row | tuple[str, str]]:
         if cause := problem(gpu):
             yield cause, "red" if gpu.failure else "dim"
+        elif self._status.state(gpu) == occupancy.UNKNOWN and not gpu.instances:
+            yield "no memory reading", "dim"
         if gpu.unified_memory:
             yield "unified memory, shared with the host", "dim"
         if gpu.compute_mode != "default":
@@ -139,7 +143,7 @@ class _Page:
                 if grant.is_on(gpu) and job.id not in present and self._status.user in (None, job.user):
                     age = format_duration((self._status.snapshot.time or 0) - (job.started or 0))
                     claim = "granted" if grant.memory_mib is None else f"({format_memory(grant.memory_mib)})"
-                    yield Row(job.user, "", job.command, claim, age, f"job {job.id}", style="cyan")
+                    yield Row(job.user, "", job.summary, claim, age, f"job {job.id}", style="cyan")
 
     def _process_rows(self, gpu: Gpu, processes: list[Process]) -> Iterator[Row | tuple[str, str]]:
         processes.sort(key=lambda process: (-(process.memory_mib or 0), process.pid))
@@ -157,6 +161,8 @@ class _Page:
         overview, failure = self._status.overview, self._status.snapshot.failure
         if failure:
             yield f"{failure.text} {failure.advice}", "red"
+        if self._status.snapshot.source == "file" and all(gpu.processes is None for gpu in self._status.gpus):
+            yield "the file has no list of processes", "dim"
         if overview.paused:
             yield "paused: no job starts until `gpu resume`", "yellow"
         if overview.waiting:
@@ -166,18 +172,13 @@ class _Page:
             yield "`gpu --all` lists every process", "dim"
 
     def _wrapped(self, text: str, style: str, indent: str = "") -> list[str]:
-        room, lines = self._columns - len(indent), [""]
-        for word in printable(text).split(" "):
-            if lines[-1] and width(lines[-1]) + 1 + width(word) > room:
-                lines.append("")
-            lines[-1] += (" " if lines[-1] else "") + cut(word, room)
-        return [indent + self._screen.paint(line, style) for line in lines]
+        return [indent + self._screen.paint(line, style) for line in wrap(text, self._columns - len(indent))]
 
 
 def _short_name(gpu: Gpu) -> str:
     name = printable(gpu.name or "?")
     if gpu.mig is not None:
-        return f" MIG {gpu.mig} {name.partition(' MIG ')[2]}".rstrip()
+        return f"MIG {gpu.mig} {name.partition(' MIG ')[2]}".rstrip()
     return name.removeprefix("NVIDIA ").removeprefix("GeForce ")
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from gpuvalet.model.commands import summarize
 from gpuvalet.model.secrets import mask
 from gpuvalet.model.snapshot import COMPUTE, COMPUTE_AND_GRAPHICS, GRAPHICS, MPS, Gpu, Process
+from gpuvalet.probe import causes
 from gpuvalet.probe.saved.readings import MEMORY, cause_in, gpu_from, is_absent, measure
 
 _KINDS = {"G": GRAPHICS, "C+G": COMPUTE_AND_GRAPHICS, "M": MPS, "M+C": MPS, "M+G": MPS, "M+C+G": MPS}
@@ -51,7 +52,7 @@ def with_holders(
         )
         for instance in instances
     }
-    failure = card.failure or (None if parts else "MIG is on and there is no instance")
+    failure = card.failure or (None if parts else causes.NO_INSTANCE)
     return replace(card, processes=merged, instances=tuple(parts.values()), failure=failure)
 
 

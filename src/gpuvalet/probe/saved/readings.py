@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from gpuvalet.model.snapshot import Gpu
+from gpuvalet.probe import causes
 from gpuvalet.probe.delimited import number_meanings
 from gpuvalet.probe.text_file import quoted
 
@@ -38,18 +39,15 @@ QUANTITIES = {
     "power_limit_w": POWER,
 }
 
-NOT_SUPPORTED = "not supported"
 _DRIVER_ERROR = "error from the driver"
-_LOST = "GPU is lost; it needs a reset or a reboot"
-_RESET = "GPU needs a reset"
 _CAUSES = {
     "err!": _DRIVER_ERROR,
-    "unknown error": "unknown error from the driver",
-    "gpu is lost": _LOST,
-    "gpu requires reset": _RESET,
-    "insufficient permission": "no permission",
-    "not supported": NOT_SUPPORTED,
-    "function not found": "the driver is too old for this query",
+    "unknown error": causes.UNKNOWN_ERROR,
+    "gpu is lost": causes.LOST,
+    "gpu requires reset": causes.NEEDS_RESET,
+    "insufficient permission": causes.NO_PERMISSION,
+    "not supported": causes.NOT_SUPPORTED,
+    "function not found": causes.TOO_OLD,
 }
 _ABSENT = {"", "-", "n/a", "na", "#n/a", "nan", "none", "null", "requested functionality has been deprecated"}
 # The readings whose absence is explained to the user, under the names that the views know.
@@ -63,7 +61,6 @@ _EXPLAINED = {
     "power_w": "power_w",
     "processes": "processes",
 }
-_INTEGRATED_NAMES = ("GB10", "Orin", "Thor", "nvgpu")
 _MAX_NAME_CHARS = 200
 _NO_HANDLE = re.compile(r"(?i)unable to determine the device handle for gpu ?(?:(\d{1,3}): )?(.{0,200})")
 
@@ -93,7 +90,8 @@ def gpu_from(index: int, texts: Mapping[str, str], decimal_mark: str | None = ".
         memory_used_mib=whole("memory_used_mib"),
         memory_free_mib=whole("memory_free_mib"),
         memory_reserved_mib=whole("memory_reserved_mib"),
-        unified_memory=numbers["memory_total_mib"] is None and any(word in (name or "") for word in _INTEGRATED_NAMES),
+        unified_memory=numbers["memory_total_mib"] is None
+        and any(word in (name or "") for word in causes.INTEGRATED_NAMES),
         utilization_pct=whole("utilization_pct"),
         temperature_c=whole("temperature_c"),
         power_w=numbers["power_w"],
@@ -155,7 +153,7 @@ def unreachable_gpus(lines: Iterable[str], listed: Iterable[Gpu]) -> tuple[list[
 
 
 def _failure(texts: Iterable[str], unknown: Mapping[str, str]) -> str | None:
-    if fatal := next((cause for cause in map(cause_in, texts) if cause in (_LOST, _RESET)), None):
+    if fatal := next((cause for cause in map(cause_in, texts) if cause in (causes.LOST, causes.NEEDS_RESET)), None):
         return fatal
     # A broken card still shows 0 MiB used, and would pass for free. One failed sensor is no such sign.
     errors = [cause for cause in unknown.values() if cause.endswith(_DRIVER_ERROR)]

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-real bench clean
+
+demo: $(VENV)/.installed
+	@$(BIN)/gpu demo
+
+test: lint
+	@command -v $${CC:-cc} >/dev/null || { echo "The tests build a stand-in driver: install a C compiler (gcc)."; exit 1; }
+	$(BIN)/pytest -q -n 4
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test-real: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m real tests/real
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m bench
+
+clean:
+	rm -rf $(VENV) build dist
+
+# Debian's python3 comes without ensurepip; the system's pip, or uv, can fill the environment instead.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "gpuvalet needs Python 3.10 or newer.")'
+	@$(PYTHON) -m venv $(VENV) >/dev/null 2>&1 \
+	  || { $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install -q pip; } 2>/dev/null \
+	  || uv venv -q --seed --allow-existing --python $(PYTHON) $(VENV) 2>/dev/null \
+	  || { echo "Cannot make a virtual environment: install python3-venv, pip or uv."; exit 1; }
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[dev]'
+	@touch $@ $(VENV)/.installed

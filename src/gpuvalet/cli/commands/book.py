@@ -1,0 +1,135 @@
+from __future__ import annotations
+
+import argparse
+import os
+import time
+
+from gpuvalet.cli.arguments import add_question_options, checked, whole_number
+from gpuvalet.cli.job_options import add_gpu_options, length, new_token
+from gpuvalet.cli.moments import parse_moment
+from gpuvalet.cli.terminal import confirm, say, write, write_json
+from gpuvalet.cli.views.times import clock, iso
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.text import printable
+from gpuvalet.settings.home import Home
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.job import Booking
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Reserve whole GPUs for a person and a time. The queue puts nobody else's jobs on them."
+    parser.epilog = """examples:
+  gpu book --for 3h                         one GPU, from now; prints the booking's id
+  eval "$(gpu book --for 3h --exports)"     and make this shell use it
+  gpu book --gpus 2 --at 'tomorrow 9:00' --for 1h30m
+  gpu book list
+  eval "$(gpu book exports 4)"
+  gpu book cancel 4"""
+    parser.add_argument("action", nargs="?", choices=("list", "cancel", "exports"), help="leave out to make a booking")
+    parser.add_argument("id", nargs="?", type=whole_number(1, 1 << 62), metavar="ID", help="a booking's id")
+    add_gpu_options(parser)
+    parser.add_argument("--for", "--time", dest="length", type=checked(length), metavar="T", help="for how long")
+    parser.add_argument("--at", type=checked(parse_moment), metavar="TIME", help="from when (now)")
+    parser.add_argument("--user", metavar="U", help="for somebody else (admins only)")
+    parser.add_argument("--exports", action="store_true", help="print the exports for your shell instead of the id")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_question_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpuvalet.daemon.client import ask
+    from gpuvalet.model.records import booking_from
+
+    home = Home()
+    is_new = args.length or args.at or args.gpu_ids or args.gpus is not None
+    if is_new:
+        if args.action or args.dry_run:
+            raise BadInput(f"{args.action or '--dry-run'} does not go with the options that make a booking.")
+        _book(home, args)
+        return 0
+    bookings = [booking_from(record) for record in ask(home, {"op": "bookings"})["bookings"]]
+    if args.action == "cancel":
+        _cancel(home, _chosen(bookings, args.id), args)
+    elif args.action == "exports" or args.exports:
+        _print_exports(_chosen(bookings, args.id))
+    else:
+        _list([booking for booking in bookings if args.user in (None, booking.user)], as_json=args.json)
+    return 0
+
+
+def _book(home: Home, args: argparse.Namespace) -> None:
+    from gpuvalet.daemon.client import ask
+    from gpuvalet.model.records import booking_from
+
+    fields = {"gpus": args.gpus, "gpu_ids": args.gpu_ids, "time_s": args.length, "at": args.at, "user": args.user}
+    reply = ask(home, {"op": "book", "token": new_token(), **fields})
+    booking = booking_from(reply["booking"])
+    if args.exports:
+        _print_exports(booking)
+    elif args.json:
+        _list([booking], as_json=True)
+    else:
+        write(f"{booking.id}\n")
+    for line in (_described(booking), *reply["notes"]):
+        say(line)
+
+
+def _chosen(bookings: list[Booking], booking_id: int | None) -> Booking:
+    found = [each for each in bookings if (each.id == booking_id if booking_id else each.uid == os.geteuid())]
+    if len(found) > 1:
+        raise BadInput(f"you have {len(found)} bookings.", "Give the id of one; `gpu book list` shows them.")
+    if not found:
+        raise Failure(f"there is no booking {booking_id or 'of yours'}.", "`gpu book list` shows them.")
+    return found[0]
+
+
+def _cancel(home: Home, booking: Booking, args: argparse.Namespace) -> None:
+    from gpuvalet.daemon.client import ask
+
+    if args.dry_run:
+        write(f"would cancel {printable(_described(booking))}\n")
+        return
+    request = {"op": "unbook", "id": booking.id}
+    if not ask(home, {**request, "agreed": args.yes})["cancelled"]:
+        confirm(f"Cancel {_described(booking)}?")
+        ask(home, {**request, "agreed": True})
+    say(f"cancelled booking {booking.id}")
+
+
+def _print_exports(booking: Booking) -> None:
+    from shlex import quote
+
+    from gpuvalet.runtime.environment import cuda_variables
+
+    write("".join(f"export {name}={quote(value)}\n" for name, value in cuda_variables(booking.grants).items()))
+
+
+def _list(bookings: list[Booking], *, as_json: bool) -> None:
+    if not as_json:
+        write(
+            "".join(f"{printable(_described(each))}\n" for each in bookings)
+            or "No bookings. Make one with `gpu book --for 2h`.\n"
+        )
+        return
+    records = [
+        {
+            "id": booking.id,
+            "user": booking.user,
+            "gpus": [grant.index for grant in booking.grants],
+            "uuids": [grant.uuid for grant in booking.grants],
+            "start": iso(booking.start),
+            "end": iso(booking.end),
+        }
+        for booking in bookings
+    ]
+    write_json({"schema": 1, "bookings": records})
+
+
+def _described(booking: Booking) -> str:
+    from gpuvalet.model.units import listed
+
+    start = "now" if booking.start <= time.time() else clock(booking.start)
+    gpus = listed(grant.label for grant in booking.grants)
+    return f"booking {booking.id}: {gpus} for {booking.user}, from {start} until {clock(booking.end)}"

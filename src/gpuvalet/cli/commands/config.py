@@ -1,0 +1,44 @@
+import argparse
+import os
+
+from gpuvalet.cli.terminal import write, write_json
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.text import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "The configuration is optional. The daemon reads it again whenever it changes."
+    parser.epilog = """examples:
+  gpu config show              its place, and every setting in force
+  gpu config check new.toml    before putting it in place"""
+    parser.add_argument("action", choices=("check", "show"))
+    parser.add_argument("file", nargs="?", metavar="FILE", help="this file instead of the one in use")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    import json
+
+    from gpuvalet.settings.config_file import load_config
+    from gpuvalet.settings.config_view import as_tables
+    from gpuvalet.settings.home import Home
+
+    path = args.file or Home().config
+    exists = os.path.exists(path)
+    if args.file and not exists:
+        raise BadInput(f"there is no file {path}.")
+    settings = as_tables(load_config(path))
+    if args.json:
+        write_json({"schema": 1, "path": path, "exists": exists, "config": settings})
+    elif args.action == "check":
+        write(f"{printable(path)} {'is valid' if exists else 'does not exist; the defaults hold'}\n")
+    else:
+        tables = {"": {key: value for key, value in settings.items() if not isinstance(value, dict)}}
+        tables |= {key: value for key, value in settings.items() if isinstance(value, dict) and key != "limits"}
+        tables |= {f"limits.{json.dumps(name)}": limits for name, limits in settings["limits"].items()}
+        lines = [f"# {printable(path)}{'' if exists else ' (does not exist)'}"]
+        for heading, table in tables.items():
+            lines += ["", f"[{heading}]"] if heading else []
+            lines += [f"{key} = {json.dumps(value)}" for key, value in table.items() if value is not None]
+        write("\n".join(lines) + "\n")
+    return 0

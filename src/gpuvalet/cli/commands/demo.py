@@ -1,0 +1,20 @@
+import argparse
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Walk through the real commands on four simulated GPUs. It needs no GPU, uses a temporary\n"
+        "folder of its own, and leaves nothing running."
+    )
+    parser.epilog = "examples:\n  gpu demo\n  gpu demo --shell"
+    parser.add_argument("--shell", action="store_true", help="open a shell on the simulated machine instead")
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpuvalet.cli.terminal import Screen
+    from gpuvalet.demo.stage import Stage
+    from gpuvalet.demo.tour import explore, tour
+
+    with Stage(Screen().paint) as stage:
+        (explore if args.shell else tour)(stage)
+    return 0

@@ -1,0 +1,38 @@
+import argparse
+
+from gpuvalet.cli.job_options import add_targets
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "List the unfinished jobs and the latest finished ones; or with one ID, all about that job."
+    parser.epilog = """examples:
+  gpu jobs            what runs, what waits and why
+  gpu jobs g12        one sweep
+  gpu jobs --all --json"""
+    add_targets(parser, "*")
+    parser.add_argument("-a", "--all", action="store_true", help="every job on record")
+    parser.add_argument("--user", metavar="U", help="only this user's jobs")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpuvalet.cli.terminal import Screen, write
+    from gpuvalet.cli.views.job_list import JobList
+    from gpuvalet.daemon.client import follow
+    from gpuvalet.settings.home import Home
+
+    request = {"op": "jobs", "targets": args.targets, "all": args.all, "user": args.user, "brief": not args.json}
+    listing = JobList(follow(Home(), request, timeout_s=60))
+    if args.json:
+        from gpuvalet.cli.views.jobs_json import render
+
+        write(render(listing))
+        return 0
+    from gpuvalet.cli.views import jobs_text
+
+    if args.targets and len(listing.jobs) == 1:
+        lines = jobs_text.details(listing.jobs[0], Screen())
+    else:
+        lines = jobs_text.table(listing, Screen(), is_partial=not (args.all or args.targets or args.user))
+    write("\n".join(lines) + "\n")
+    return 0

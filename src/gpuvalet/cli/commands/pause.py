@@ -1,0 +1,22 @@
+import argparse
+
+from gpuvalet.cli.terminal import say
+from gpuvalet.model.units import plural
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Drain the machine: running jobs go on, submissions are taken, and nothing new starts."
+    parser.epilog = "example:\n  gpu pause --wait && sudo reboot"
+    parser.add_argument("--wait", action="store_true", help="return only once the running jobs have ended")
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpuvalet.daemon.client import ask, follow
+    from gpuvalet.settings.home import Home
+
+    home = Home()
+    running = ask(home, {"op": "pause", "paused": True})["running"]
+    say(f"paused, with {plural(running, 'job')} still running; `gpu resume` undoes it")
+    if args.wait:
+        list(follow(home, {"op": "drained"}))
+    return 0

@@ -1,0 +1,19 @@
+import argparse
+
+from gpuvalet.cli.commands.submit import report_accepted
+from gpuvalet.cli.job_options import new_token
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Queue a finished job again, with its command, request, folder and environment."
+    parser.epilog = "example:\n  gpu rerun 12"
+    parser.add_argument("target", metavar="ID", help="a job's id or name")
+    parser.add_argument("--json", action="store_true", help="print the new id as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpuvalet.daemon.client import ask
+    from gpuvalet.settings.home import Home
+
+    report_accepted(ask(Home(), {"op": "rerun", "targets": [args.target], "token": new_token()}), as_json=args.json)
+    return 0

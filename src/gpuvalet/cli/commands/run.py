@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import time
+
+from gpuvalet.cli.job_options import add_job_options, command_of, job_fields
+from gpuvalet.cli.terminal import say
+from gpuvalet.model.errors import BadInput
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.job import Job
+    from gpuvalet.model.records import Record
+    from gpuvalet.settings.home import Home
+
+_REPEAT_S = 60  # a reason of the same kind is told again at most this often
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "gpu run [OPTIONS] -- CMD..."
+    parser.description = "Wait for room, then run a command on the GPUs that it was given. It exits as the command did."
+    parser.epilog = """examples:
+  gpu run -- python train.py                 one whole GPU
+  gpu run --mem 8G -- python eval.py         share a GPU
+  gpu run --gpus 2 -- torchrun --nproc-per-node 2 train.py
+  gpu run --cpu-fallback -- pytest           a GPU if one is free, else none"""
+    add_job_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    import signal
+
+    from gpuvalet.daemon.client import ask
+    from gpuvalet.model.records import job_from
+    from gpuvalet.runtime.foreground import keep_in_foreground
+    from gpuvalet.runtime.program import locate
+    from gpuvalet.runtime.signals import STOP_JOB
+    from gpuvalet.settings.home import Home
+
+    argv = command_of(args)
+    if not argv:
+        raise BadInput("there is no command to run.", "Put it after --, as in `gpu run -- python train.py`.")
+    locate(argv[0], os.environ)  # better found out now than after the wait
+    signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_JOB])
+    home = Home()
+    granted = _wait_for_grant(home, args, argv)
+    job = job_from(granted["job"])
+
+    def report_start(pid: int) -> int:
+        reply = ask(home, {"op": "started", "targets": [str(job.id)], "pid": pid})
+        for line in filter(None, (_announcement(job, home), *granted["notes"], reply["shortfall"])):
+            say(line)
+        return int(reply["fd"])
+
+    return keep_in_foreground(job, argv, granted["grace_s"], say, report_start)
+
+
+def _wait_for_grant(home: Home, args: argparse.Namespace, argv: list[str]) -> Record:
+    from gpuvalet.cli.views.times import clock
+    from gpuvalet.daemon.client import follow
+    from gpuvalet.daemon.wire import portable
+    from gpuvalet.model.variables import JOB_MARKER
+
+    request = {
+        "op": "run",
+        **job_fields(args),
+        "command": list(map(portable, argv)),
+        "marker": os.environ.get(JOB_MARKER),
+    }
+    told_code, told_at = None, -math.inf
+    for reply in follow(home, request):
+        reason = reply.get("waiting")
+        if reason and (reason["code"] != told_code or time.monotonic() > told_at + _REPEAT_S):
+            text = reason["text"] if reason["text"].startswith("waiting") else f"waiting: {reason['text']}"
+            expected = f"; expected to start at {clock(reply['starts'])}" if reply["starts"] else ""
+            say(text + expected, "" if told_code else reason["advice"])
+            told_code, told_at = reason["code"], time.monotonic()
+    return reply
+
+
+def _announcement(job: Job, home: Home) -> str:
+    from gpuvalet.model.units import format_memory, listed
+
+    if not job.grants:
+        return f"job {job.id} runs with no GPU visible" + (f": {job.reason.text}" if job.reason else "")
+    first = job.grants[0]
+    parts = [f"{grant.label} is cuda:{ordinal}" for ordinal, grant in enumerate(job.grants)]
+    models = "/".join(dict.fromkeys(grant.name.removeprefix("NVIDIA ") for grant in job.grants if grant.name))
+    share = format_memory(first.memory_mib) + (" each" if len(parts) > 1 else "") if first.memory_mib else None
+    before = os.environ.get("CUDA_VISIBLE_DEVICES")
+    replaced = (
+        None
+        if before in (None, ",".join(str(grant.index) for grant in job.grants))
+        else "your CUDA_VISIBLE_DEVICES is replaced"
+    )
+    details = ", ".join(filter(None, (f"job {job.id}", models, share, replaced)))
+    return f"{'simulated ' if home.simulation else ''}{listed(parts)} ({details})"

@@ -1,0 +1,112 @@
+from __future__ import annotations
+
+import argparse
+import os
+
+from gpuvalet.cli.arguments import checked, whole_number
+from gpuvalet.cli.job_options import add_job_options, command_of, job_fields
+from gpuvalet.cli.terminal import say, write, write_json
+from gpuvalet.model.errors import BadInput, Failure
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.records import Record
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "gpu submit [OPTIONS] -- CMD..."
+    parser.description = (
+        "Queue a command and print its job's id. It runs in this folder and environment,\nalso after you log out."
+    )
+    parser.epilog = """examples:
+  gpu submit --time 2h -- python train.py
+  gpu submit --after 12 -- python eval.py
+  gpu submit --mem 6G --each lr=1e-3,1e-4 --each seed=1..5 -- \\
+      python train.py --lr {lr} --seed {seed}
+  gpu submit --from-file commands.txt"""
+    add_job_options(parser)
+    parser.add_argument(
+        "--after", action="append", default=[], metavar="ID", help="start once these jobs have succeeded"
+    )
+    parser.add_argument(
+        "--at", type=checked(_moment), metavar="TIME", help="not before then: 18:30, +2h, 2030-01-31T08:00"
+    )
+    parser.add_argument("--hold", action="store_true", help="do not start until `gpu release`")
+    parser.add_argument(
+        "--retries", type=whole_number(0, 1000), metavar="N", help="if it fails, run it up to N more times"
+    )
+    parser.add_argument(
+        "--each", action="append", default=[], metavar="NAME=a,b", help="a job for each value of {NAME}"
+    )
+    parser.add_argument("--from-file", metavar="F", help="a job for each line of F (- is stdin)")
+    parser.add_argument("--json", action="store_true", help="print the ids as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpuvalet.daemon.client import ask
+    from gpuvalet.daemon.wire import portable
+    from gpuvalet.probe.own_environment import own_environment
+    from gpuvalet.settings.home import Home
+
+    jobs = _jobs(args)
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        raise Failure("this folder no longer exists, so the job has nowhere to run.") from None
+    request = {
+        "op": "submit",
+        **job_fields(args),
+        "commands": [list(map(portable, command)) for command, _ in jobs],
+        "names": [name for _, name in jobs],
+        "after": [target for targets in args.after for target in targets.replace(",", " ").split()],
+        "at": args.at,
+        "hold": args.hold,
+        "retries": args.retries,
+        "environment": {portable(name): portable(value) for name, value in own_environment().items()},
+        "folder": portable(folder),
+        "umask": os.umask(0o077),
+    }
+    report_accepted(ask(Home(), request), as_json=args.json)
+    _warn_if_missing(jobs[0][0][0])
+    return 0
+
+
+def report_accepted(reply: Record, *, as_json: bool) -> None:
+    ids = reply["ids"]
+    if as_json:
+        write_json({"schema": 1, "ids": ids, "group": f"g{ids[0]}"}, indent=None)
+    else:
+        write("".join(f"{job_id}\n" for job_id in ids))
+    for note in reply["notes"]:
+        say(note)
+    if len(ids) > 1:
+        say(f"{len(ids)} jobs queued as g{ids[0]}; jobs, logs, wait and cancel take that name")
+
+
+def _jobs(args: argparse.Namespace) -> list[tuple[list[str], str | None]]:
+    command = command_of(args)
+    if command and args.from_file is not None:
+        raise BadInput("--from-file takes the commands from the file.", "Leave out the one after --.")
+    if not command and args.from_file is None:
+        raise BadInput("there is no command to submit.", "Put it after --, as in `gpu submit -- python train.py`.")
+    if command and not args.each:
+        return [(command, args.name)]
+    from gpuvalet.cli.sweeps import commands_in, expand
+
+    return expand([command] if command else commands_in(args.from_file), args.name, args.each)
+
+
+def _warn_if_missing(name: str) -> None:
+    """Only a warning: an earlier job may yet make it."""
+    from gpuvalet.runtime.program import locate
+
+    try:
+        locate(name, os.environ)
+    except Failure as failure:
+        say(f"{failure.cause} Unless that changes, the job will fail.", failure.advice)
+
+
+def _moment(text: str) -> float:
+    from gpuvalet.cli.moments import parse_moment
+
+    return parse_moment(text)

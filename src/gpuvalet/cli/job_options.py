@@ -1,0 +1,100 @@
+"""The options that say what a job needs, and the request that they make."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from gpuvalet.cli.arguments import checked, whole_number
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.units import MAX_GPUS, parse_duration, parse_gpu_ids, parse_memory, parse_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.records import Record
+
+_MOST_TIME_S = 36500 * 86400
+
+
+def add_gpu_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gpus", type=whole_number(0, MAX_GPUS), metavar="N", help="how many GPUs (1; 0 for none)")
+    parser.add_argument("--gpu-ids", type=checked(parse_gpu_ids), default=(), metavar="0,1", help="exactly these GPUs")
+
+
+def add_claim_options(parser: argparse.ArgumentParser) -> None:
+    add_gpu_options(parser)
+    parser.add_argument(
+        "--mem", type=checked(_memory), metavar="SIZE", help="share, using this much of each GPU: 8G, 25%%; or whole"
+    )
+    parser.add_argument("--time", type=checked(length), metavar="T", help="stop it after this long: 90s, 10m, 1h30m")
+    parser.add_argument("--name", metavar="S", help="a name to show, and to call it by")
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    add_claim_options(parser)
+    parser.add_argument(
+        "--priority", type=str.lower, choices=("low", "normal", "high"), metavar="P", help="low, normal or high"
+    )
+    parser.add_argument("--cpus", type=checked(_cores), metavar="N", help="CPU cores to claim and be held to")
+    parser.add_argument("--ram", type=checked(parse_size), metavar="SIZE", help="host memory to claim and be held to")
+    parser.add_argument("--no-wait", action="store_true", help="fail at once if there is no room")
+    parser.add_argument("--cpu-fallback", action="store_true", help="run with no GPU if none is to be had now")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
+
+
+def command_of(args: argparse.Namespace) -> list[str]:
+    return list(args.command[1:] if args.command[:1] == ["--"] else args.command)
+
+
+def new_token() -> str:
+    return os.urandom(12).hex()
+
+
+def claim_fields(args: argparse.Namespace) -> Record:
+    memory_mib, memory_pct = args.mem or (None, None)
+    return {
+        "token": new_token(),
+        "gpus": args.gpus,
+        "gpu_ids": args.gpu_ids,
+        "memory_mib": memory_mib,
+        "memory_pct": memory_pct,
+        "whole": args.mem == (None, None),
+        "time_s": args.time,
+        "name": args.name,
+    }
+
+
+def job_fields(args: argparse.Namespace) -> Record:
+    return {
+        **claim_fields(args),
+        "priority": args.priority,
+        "cpus": args.cpus,
+        "ram_mib": args.ram,
+        "wait": not args.no_wait,
+        "cpu_fallback": args.cpu_fallback,
+    }
+
+
+def add_targets(parser: argparse.ArgumentParser, count: str = "+") -> None:
+    parser.add_argument("targets", nargs=count, metavar="ID", help="a job's id or name, a range 12-20, or a group g12")
+
+
+def length(text: str) -> float:
+    seconds = parse_duration(text)
+    if not 0.001 <= seconds <= _MOST_TIME_S:
+        raise BadInput(f"{text!r} is out of range.", "Give more than nothing, and at most 100 years.")
+    return seconds
+
+
+def _memory(text: str) -> tuple[int | None, float | None]:
+    return (None, None) if text.lower() == "whole" else parse_memory(text)
+
+
+def _cores(text: str) -> float:
+    try:
+        cores = float(text)
+    except ValueError:
+        cores = 0
+    if not 0.01 <= cores <= 1e6:
+        raise BadInput(f"{text!r} is not a number of cores.", "Write it like 4 or 0.5.")
+    return cores

@@ -1,0 +1,25 @@
+"""The daemon's answer to `jobs`, put together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.records import Record
+
+
+class JobList:
+    """Jobs stay dictionaries here: building 5,000 objects would take longer than printing them."""
+
+    def __init__(self, replies: Iterable[Record]) -> None:
+        self.jobs: list[Record] = []
+        for reply in replies:
+            if "columns" in reply:  # again, if the daemon was restarted meanwhile
+                columns, self.jobs = reply["columns"], []
+            for row in reply.get("rows", ()):
+                job = dict(zip(columns, row, strict=True))
+                job["reason"], job["request"] = reply["reasons"][job["reason"]], reply["requests"][job["request"]]
+                self.jobs.append(job)
+        self.queued: int = reply["queued"]
+        self.paused: bool = reply["paused"]

@@ -1,0 +1,143 @@
+"""Jobs for people: a table, or all about one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from gpuvalet.cli.terminal import Screen
+from gpuvalet.cli.views.job_list import JobList
+from gpuvalet.cli.views.times import clock
+from gpuvalet.model.text import cut, fit, printable, width, wrap
+from gpuvalet.model.units import format_duration, format_memory, plural
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.records import Record
+
+_STYLES = {"running": "blue", "queued": "yellow", "done": "green", "failed": "red", "cancelled": "dim"}
+_ORDER = {"running": 1, "queued": 2}  # the finished come first, and so scroll away first
+
+
+def table(listing: JobList, screen: Screen, *, is_partial: bool) -> list[str]:
+    """A line a job. A note too long for that line goes under it."""
+    jobs = sorted(listing.jobs, key=lambda job: _ORDER.get(job["state"], 0))
+    if not jobs:
+        return ["No jobs. Queue one with `gpu submit -- COMMAND`."]
+    now = time.time()
+    rows = [(_id(job), job["user"], job["state"], _gpus(job), _time(job, now)) for job in jobs]
+    heads = ("ID", "USER", "STATE", "GPU", "TIME")
+    sizes = [
+        min(max(map(width, {*column, head})), most)
+        for column, head, most in zip(zip(*rows, strict=True), heads, (99, 12, 9, 15, 15), strict=True)
+    ]
+    room = max(screen.columns - sum(sizes) - 2 * len(sizes), 12)
+    indent = " " * (sizes[0] + 2)
+
+    def middle(cells: tuple[str, ...]) -> str:
+        user, state, gpus, took = (fit(printable(cell), size) for cell, size in zip(cells, sizes[1:], strict=True))
+        return f"{user}  {screen.paint(state, _STYLES.get(cells[1], ''))}  {gpus}  {took}"
+
+    lines = [screen.paint(f"{'ID'.rjust(sizes[0])}  {middle(heads[1:])}  COMMAND", "bold")]
+    middles: dict[tuple[str, ...], str] = {}
+    last_note = None
+    for job, row in zip(jobs, rows, strict=True):
+        cells = middles.get(row[1:]) or middles.setdefault(row[1:], middle(row[1:]))
+        line, what, note = f"{row[0].rjust(sizes[0])}  {cells}  ", printable(_what(job)), _note(job)
+        if note and len(note) + 2 + min(len(what), 24) <= room and note.isascii():
+            lines.append(f"{line}{cut(what, room - len(note) - 2)}  {screen.paint(printable(note), 'dim')}")
+        elif note and note == last_note:
+            lines.append(f"{line}{cut(what, max(room - 12, 1))}  {screen.paint('(as above)', 'dim')}")
+        else:
+            lines.append(line + cut(what, room))
+            lines += [indent + screen.paint(part, "dim") for part in wrap(note, screen.columns - len(indent))]
+        last_note = note
+    unlisted = listing.queued - sum(1 + job["folded"] for job in jobs if job["state"] == "queued")
+    if is_partial and unlisted > 0:
+        lines.append(f"… and {unlisted} more queued; `gpu jobs --all` lists them")
+    if listing.paused:
+        lines.append(screen.paint("paused: no job starts until `gpu resume`", "yellow"))
+    return lines
+
+
+def details(job: Record, screen: Screen) -> list[str]:
+    lines = []
+    for label, text in _facts(job):
+        for number, part in enumerate(wrap(text or "", screen.columns - 11)):
+            lines.append(screen.paint(("" if number else label).ljust(11), "dim") + part)
+    return lines
+
+
+def _facts(job: Record) -> Iterator[tuple[str, str | None]]:
+    reason, request = job["reason"] or {}, job["request"]
+    yield "job", f"{job['id']} of {job['user']}" + (f", in group g{job['group']}" if job["group"] != job["id"] else "")
+    yield "name", job["name"]
+    yield "command", job["command"]
+    yield "state", job["state"] + (f": {reason['text']}" if reason else "")
+    yield "", reason.get("advice")
+    asked = [
+        f"GPU {','.join(request['gpu_ids'])}" if request["gpu_ids"] else plural(request["gpus"], "GPU"),
+        _share(request) and f"{_share(request)} each",
+        request["cpus"] and f"{request['cpus']:g} cores",
+        request["ram_mib"] and f"{format_memory(request['ram_mib'])} RAM",
+        request["time_s"] and f"at most {format_duration(request['time_s'])}",
+        f"{request['priority']} priority",
+    ]
+    yield "asked for", ", ".join(filter(None, asked))
+    yield "GPUs", _gpus(job) if job["gpus"] else None
+    yield "used", _usage(job)
+    yield "retries", f"{job['retried']} of {request['retries']}" if request["retries"] else None
+    for label, key in (("submitted", "submitted"), ("expected", "expected_start"), ("started", "started")):
+        yield label, job[key] and clock(job[key])
+    yield "ended", job["ended"] and clock(job["ended"]) + (f", after {_time(job, 0)}" if job["started"] else "")
+    yield "exit code", None if job["exit_code"] is None else str(job["exit_code"])
+
+
+def _id(job: Record) -> str:
+    return f"g{job['group']}" if job["folded"] else str(job["id"])
+
+
+def _what(job: Record) -> str:
+    what = f"{job['name']}: {job['summary']}" if job["name"] else job["summary"]
+    return f"{job['folded'] + 1} jobs like {what}" if job["folded"] else str(what)
+
+
+def _share(request: Record) -> str | None:
+    if request["memory_mib"]:
+        return format_memory(request["memory_mib"])
+    return f"{request['memory_pct']:g}%" if request["memory_pct"] else None
+
+
+def _gpus(job: Record) -> str:
+    """The numbers of those that it has or had."""
+    return (
+        ",".join(str(index) if mig is None else f"{index}:{mig}" for index, mig in job["gpus"]) if job["gpus"] else "-"
+    )
+
+
+def _time(job: Record, now: float) -> str:
+    """How long it ran, or has run, or has waited."""
+    if job["state"] == "queued":
+        return format_duration(now - job["submitted"])
+    if job["started"] is None:
+        return "-"
+    took, limit_s = format_duration((job["ended"] or now) - job["started"]), job["request"]["time_s"]
+    return f"{took}/{format_duration(limit_s)}" if limit_s and not job["ended"] else took
+
+
+def _usage(job: Record) -> str | None:
+    peak_mib, mean_pct = job["peak_memory_mib"], job["mean_utilization_pct"]
+    parts = [
+        peak_mib is not None and f"peak {format_memory(peak_mib)}",
+        mean_pct is not None and f"{mean_pct:.0f}% util",
+    ]
+    return ", ".join(part for part in parts if part) or None
+
+
+def _note(job: Record) -> str:
+    reason = job["reason"]["text"] if job["reason"] else ""
+    if job["state"] == "queued":
+        reason = reason.partition(";")[0] if job["reason"]["code"] == "behind" else reason  # the rest is shown above
+        return f"starts ~{clock(job['expected_start'])}; {reason}" if job["expected_start"] else reason
+    retry = f"retry {job['retried']}" if job["retried"] else None
+    return "; ".join(filter(None, (retry, reason, job["ended"] and _usage(job))))

@@ -1,0 +1,90 @@
+"""Who may ask for what. The caller is whoever the kernel says is at the other end, never a name in the request."""
+
+import os
+from collections.abc import Callable
+
+from gpuvalet.daemon.core import Daemon
+from gpuvalet.daemon.requests import adopt, bookings, control, following, foreground, listing, steering, submit
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.requests.targets import MAX_TARGETS, resolve
+from gpuvalet.daemon.server import Peer, Replies
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.job import FOREGROUND
+from gpuvalet.model.records import Record
+
+
+def anyone(call: Call) -> None:
+    """Any user whom this daemon serves."""
+
+
+def admin(call: Call) -> None:
+    if not call.is_admin:
+        raise Failure("only an admin may do that.", "Admins are root and those under `admins` in the configuration.")
+
+
+def owner_of_jobs(call: Call) -> None:
+    call.jobs = resolve(call, call.words("targets", MAX_TARGETS))
+    for job in call.jobs:
+        _owner_or_admin(call, job.uid, f"job {job.id}", job.user)
+
+
+def keeper_of_job(call: Call) -> None:
+    owner_of_jobs(call)
+    if len(call.jobs) != 1 or call.jobs[0].kind != FOREGROUND or call.jobs[0].keeper != call.peer.process:
+        raise Failure("only a job's own `gpu run` may say that.")
+
+
+def owner_of_process(call: Call) -> None:
+    process, uid = call.process = adopt.named_process(call)
+    _owner_or_admin(call, uid, f"process {process.pid}", call.daemon.accounts.of(uid).user)
+
+
+def owner_of_booking(call: Call) -> None:
+    booking = bookings.named_booking(call)
+    _owner_or_admin(call, booking.uid, f"booking {booking.id}", booking.user)
+
+
+def self_or_admin(call: Call) -> None:
+    if call.get("user", call.caller.user) != call.caller.user:
+        admin(call)
+
+
+REQUESTS: dict[str, tuple[Callable[[Call], None], Callable[[Call], Record | Replies]]] = {
+    "ping": (anyone, control.ping),
+    "stay": (anyone, control.stay),
+    "overview": (anyone, listing.overview),
+    "jobs": (anyone, listing.list_jobs),
+    "wait": (anyone, following.wait),
+    "drained": (anyone, following.drained),
+    "bookings": (anyone, bookings.list_bookings),
+    "submit": (anyone, submit.submit),
+    "run": (anyone, foreground.run),
+    "started": (keeper_of_job, foreground.started),
+    "logs": (owner_of_jobs, following.logs),
+    "cancel": (owner_of_jobs, steering.cancel),
+    "hold": (owner_of_jobs, steering.hold),
+    "release": (owner_of_jobs, steering.release),
+    "rerun": (owner_of_jobs, submit.rerun),
+    "adopt": (owner_of_process, adopt.adopt),
+    "book": (self_or_admin, bookings.book),
+    "unbook": (owner_of_booking, bookings.unbook),
+    "pause": (admin, control.pause),
+    "stop": (admin, control.stop),
+}
+
+
+def dispatch(daemon: Daemon, peer: Peer, message: Record) -> Replies:
+    if not daemon.shared and peer.uid != os.geteuid():
+        raise Failure("this daemon serves only the user who started it.", "To serve everyone, set `shared = true`.")
+    call = Call(daemon, peer, daemon.accounts.of(peer.uid), message)
+    if call.get("op", "") not in REQUESTS:
+        raise BadInput("the daemon does not know that request.", "After an upgrade, restart it: `gpu daemon stop`.")
+    rule, handle = REQUESTS[message["op"]]
+    rule(call)
+    answer = handle(call)
+    return answer if isinstance(answer, dict) else (yield from answer)
+
+
+def _owner_or_admin(call: Call, uid: int, what: str, owner: str) -> None:
+    if uid != call.caller.uid and not call.is_admin:
+        raise Failure(f"{what} belongs to {owner}.", "Only its owner or an admin may do that.")

@@ -1,0 +1,96 @@
+"""The daemon's parts, and one turn of its loop."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+from gpuvalet.daemon.accounts import Accounts
+from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.housekeeping import Housekeeping
+from gpuvalet.daemon.ledger import Ledger
+from gpuvalet.daemon.log import log, log_bug
+from gpuvalet.daemon.observer import Observer
+from gpuvalet.daemon.scheduler import Scheduler
+from gpuvalet.daemon.supervisor import Supervisor
+from gpuvalet.daemon.trust import require_trusted
+from gpuvalet.model.config import Config
+from gpuvalet.model.errors import Failure
+from gpuvalet.settings.config_file import load_config
+from gpuvalet.settings.home import Home
+from gpuvalet.store.database import open_database
+
+
+class Daemon:
+    def __init__(
+        self, home: Home, config: Config, *, shared: bool, stays: bool, clock: Callable[[], float] = time.time
+    ):
+        self.home, self.config, self.shared, self.stays, self.clock = home, config, shared, stays, clock
+        self.config_problem: Failure | None = None
+        self.is_leaving = False
+        self._config_stamp: object = None
+        self.events, self.accounts = Events(), Accounts()
+        self.ledger = Ledger(open_database(home.database), clock)
+        self.observer = Observer(home.simulation, self.ledger, self.accounts, self.events, clock)
+        self.supervisor = Supervisor(home, self.ledger, self.events, clock)
+        self.scheduler = Scheduler(
+            home.folder, self.ledger, self.observer, self.supervisor, self.accounts, self.events, clock
+        )
+        self._housekeeping = Housekeeping(home, self.ledger, self.supervisor)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.ledger.running or self.ledger.queued or self.ledger.bookings)
+
+    def turn(self, serve: Callable[[], None]) -> None:
+        """Ends come before requests, so that whoever has seen a job end is told so; requests before the plan."""
+        self._reload_config()
+        _attempt(self._note_endings)
+        _attempt(self.scheduler.open_gates)
+        has_sample = self.observer.collect()
+        serve()
+        if has_sample:
+            _attempt(partial(self.scheduler.plan_and_act, self.config))
+            _attempt(self.observer.tell_of_intruders)
+            self.events.wake_in(0)  # for the requests that wait on the plan
+        _attempt(partial(self._housekeeping.step, self.config, self.clock()))
+        self.observer.ask_if_due(self.config)
+
+    def close(self) -> None:
+        self.observer.close()
+        _attempt(self.ledger.checkpoint)
+        self.ledger.database.close()
+
+    def _note_endings(self) -> None:
+        self.observer.ended_meanwhile += self.supervisor.step(self.config)
+
+    def _reload_config(self) -> None:
+        """A file with a mistake in it changes nothing."""
+        try:
+            facts = os.stat(self.home.config)
+            stamp: object = facts.st_ino, facts.st_ctime_ns, facts.st_size
+        except OSError:
+            stamp = ()
+        if stamp == self._config_stamp:
+            return
+        self._config_stamp = stamp
+        try:
+            if self.shared:
+                require_trusted(self.home.config)
+            self.config, self.config_problem = load_config(self.home.config), None
+            self.ledger.version += 1
+        except Failure as failure:
+            self.config_problem = failure
+            log(f"keeping the previous configuration: {failure}")
+
+
+def _attempt(step: Callable[[], None]) -> None:
+    """A step that fails, as on a full disk, has changed nothing and is tried again on a later turn."""
+    try:
+        step()
+    except (Failure, OSError) as error:
+        log(str(error))
+    except Exception:
+        log_bug("a turn")

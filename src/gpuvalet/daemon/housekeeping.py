@@ -1,0 +1,47 @@
+"""What is done now and then: write down running totals, and forget what is past keeping."""
+
+import contextlib
+import os
+import time
+
+from gpuvalet.daemon.ledger import Ledger
+from gpuvalet.daemon.supervisor import Supervisor
+from gpuvalet.model.config import Config
+from gpuvalet.settings.home import Home
+from gpuvalet.store import retention
+from gpuvalet.store.database import transaction
+
+_AFTER_A_CHANGE_S, _BUSY_S, _IDLE_S = 2, 30, 600
+_STRAY_RUN_FILE_S = 3600  # by then no keeper of a start that was called off can still be on its way
+
+
+class Housekeeping:
+    def __init__(self, home: Home, ledger: Ledger, supervisor: Supervisor) -> None:
+        self._home, self._ledger, self._supervisor = home, ledger, supervisor
+        self._saved_at = time.monotonic()
+        self._saved_version = ledger.version
+        self._pruned_at = -float(_IDLE_S)
+
+    def step(self, config: Config, now: float) -> None:
+        ledger, moment = self._ledger, time.monotonic()
+        pause_s = _AFTER_A_CHANGE_S if ledger.version != self._saved_version else _BUSY_S if ledger.running else _IDLE_S
+        if moment > self._saved_at + pause_s:
+            self._saved_at, self._saved_version = moment, ledger.version
+            ledger.checkpoint()
+        if moment > self._pruned_at + min(60, config.keep_jobs_s):
+            self._pruned_at = moment
+            self._prune(config, now)
+
+    def _prune(self, config: Config, now: float) -> None:
+        with transaction(self._ledger.database):
+            gone = retention.prune(self._ledger.database, now - config.keep_jobs_s, config.keep_logs_mib << 20)
+            for job_id in gone:  # before the commit: it frees the room that the commit may need
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(self._supervisor.log_of(job_id))
+        if len(gone) >= retention.AT_ONCE:
+            self._pruned_at = -float(_IDLE_S)
+        in_use = {self._supervisor.run_file_of(job) for job in self._ledger.running.values()}
+        for entry in os.scandir(self._home.runs):
+            with contextlib.suppress(FileNotFoundError):
+                if entry.path not in in_use and entry.stat().st_mtime < now - _STRAY_RUN_FILE_S:
+                    os.unlink(entry.path)

@@ -1,0 +1,137 @@
+"""Put the daemon under systemd: for everyone, from a copy that only root can change, or for one user."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from gpuvalet.daemon import trust
+from gpuvalet.daemon.client import ask_if_up
+from gpuvalet.daemon.root_copy import call, copy_code, trusted_python, write_public
+from gpuvalet.model.errors import Failure
+from gpuvalet.probe import host
+from gpuvalet.settings.config_file import load_config
+from gpuvalet.settings.home import HOME_VARIABLE, SYSTEM_CONFIG, Home, xdg
+
+PREFIX = "/opt/gpuvalet"
+SYSTEM_UNIT = "/etc/systemd/system/gpuvalet.service"
+COMMANDS = ("/usr/local/bin/gpu", "/usr/local/bin/gpuvalet")
+_UP_S = 20
+
+_UNIT = """\
+[Unit]
+Description=gpuvalet, the queue for this machine's GPUs
+{after}
+[Service]
+ExecStart={command}
+Restart=on-failure
+RestartSec=1
+# Jobs outlive the daemon, which finds them again when it returns.
+KillMode=process
+OOMPolicy=continue
+TasksMax=infinity
+{extra}
+[Install]
+WantedBy={target}
+"""
+_FIRST_CONFIG = """\
+# `gpu config show` lists the settings, and `gpu config check` checks this file.
+shared = true
+admins = []  # besides root: user names, and groups as "@name"
+"""
+
+
+@dataclass(frozen=True)
+class Step:
+    text: str
+    do: Callable[[], str | None]  # may return a remark
+
+
+def for_everyone(home: Home) -> list[Step]:
+    if os.geteuid() != 0:
+        raise Failure(
+            "installing for everyone needs root.",
+            f"Run `sudo {shlex.quote(os.path.abspath(sys.argv[0]))} daemon install`, or pass --user.",
+        )
+    _require_systemd("Set `shared = true` in the configuration and have your init run `gpu daemon run` as root.")
+    trust.require_trusted(PREFIX, SYSTEM_UNIT, SYSTEM_CONFIG)
+    load_config(SYSTEM_CONFIG)
+    python = trusted_python()
+    unit = _UNIT.format(
+        # Jobs that were queued before a reboot need their users and their folders.
+        after="After=remote-fs.target nss-user-lookup.target nvidia-persistenced.service\n",
+        command=f"{PREFIX}/bin/python -I -m gpuvalet daemon run",
+        extra="RuntimeDirectory=gpuvalet\nRuntimeDirectoryPreserve=yes\n",
+        target="multi-user.target",
+    )
+    steps = [Step(f"copy gpuvalet to {PREFIX}, to run on {python}", partial(copy_code, python, PREFIX))]
+    steps += [Step(f"link {command} to it", partial(_link, command)) for command in COMMANDS]
+    if not os.path.exists(SYSTEM_CONFIG):
+        steps.append(Step(f"write {SYSTEM_CONFIG}", partial(write_public, SYSTEM_CONFIG, _FIRST_CONFIG)))
+    return steps + _unit_steps(SYSTEM_UNIT, unit, home if home.is_system else None)
+
+
+def for_user(home: Home) -> list[Step]:
+    if home.is_system:
+        raise Failure("this machine has a shared daemon, which already serves you.")
+    _require_systemd("Put `@reboot gpu daemon start` in your crontab instead.")
+    kept = {
+        name: os.environ[name]
+        for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "LD_LIBRARY_PATH")
+        if name in os.environ
+    }
+    kept |= {HOME_VARIABLE: home.folder} if home.is_chosen else {}
+    unit = _UNIT.format(
+        after="",
+        command=f"{_quoted(sys.executable)} -m gpuvalet daemon run",
+        extra="WorkingDirectory=/\n"
+        + "".join(f"Environment={_quoted(f'{name}={value}')}\n" for name, value in kept.items()),
+        target="default.target",
+    )
+    path = f"{xdg('XDG_CONFIG_HOME', '~/.config')}/systemd/user/gpuvalet.service"
+    return [Step("let your services run while you are logged out", _linger), *_unit_steps(path, unit, home, "--user")]
+
+
+def wait_until_up(home: Home) -> None:
+    deadline = time.monotonic() + _UP_S
+    while not ask_if_up(home, {"op": "ping"}):
+        if time.monotonic() > deadline:
+            raise Failure("the daemon was installed, but does not answer.", "See `journalctl -u gpuvalet`.")
+        time.sleep(0.05)
+
+
+def _unit_steps(path: str, unit: str, running: Home | None, *scope: str) -> list[Step]:
+    def start() -> None:
+        call("systemctl", *scope, "enable", "gpuvalet.service")  # which also reloads
+        if running:  # one that was started by hand would hold the lock
+            ask_if_up(running, {"op": "stop"})
+        call("systemctl", *scope, "restart", "gpuvalet.service")
+
+    return [Step(f"write {path}", partial(write_public, path, unit)), Step("enable and start gpuvalet.service", start)]
+
+
+def _require_systemd(otherwise: str) -> None:
+    if not os.path.isdir("/run/systemd/system"):
+        raise Failure("this machine does not run systemd.", otherwise)
+
+
+def _link(command: str) -> str | None:
+    target = f"{PREFIX}/bin/gpu"
+    if not os.path.lexists(command):
+        os.symlink(target, command)
+    return None if os.path.realpath(command) == os.path.realpath(target) else f"{command} exists, and is left as it is"
+
+
+def _linger() -> str | None:
+    try:
+        call("loginctl", "--no-ask-password", "enable-linger")
+    except Failure:
+        return f"that needs an admin: `sudo loginctl enable-linger {host.user_name(os.geteuid())}`"
+    return None
+
+
+def _quoted(word: str) -> str:
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%").replace("\n", "\\n") + '"'

@@ -1,0 +1,185 @@
+"""The unfinished jobs, in memory and in the database. Every change of a job goes through `commit`.
+
+The database is written first. If that fails, nothing in memory has changed and nothing is acted on.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields
+from sqlite3 import Connection
+
+from gpuvalet.model.job import FOREGROUND, QUEUED, RUNNING, TRANSITIONS, Booking, Job
+from gpuvalet.model.records import Record
+from gpuvalet.policy.gates import Gates
+from gpuvalet.policy.history import History
+from gpuvalet.policy.queue import Queue
+from gpuvalet.store import bookings, jobs, journal
+from gpuvalet.store.database import transaction
+
+
+@dataclass(frozen=True)
+class Change:
+    job: Job  # as it is to be
+    action: str | None = None  # for the audit log
+    actor: int | None = None
+    log_bytes: int | None = None
+
+
+class Ledger:
+    def __init__(self, database: Connection, clock: Callable[[], float]) -> None:
+        self.database, self._clock = database, clock
+        self.running: dict[int, Job] = {}
+        self.queued: dict[int, Job] = {}
+        self.waiting_in_foreground: dict[int, Job] = {}
+        self.groups: dict[int, dict[int, None]] = {}  # the ids of the queued jobs of each submission
+        self.queued_by: Counter[int] = Counter()  # by uid
+        self.queue, self.gates = Queue(), Gates()
+        self.paused: bool = journal.fact(database, "paused", False)
+        self.bookings: list[Booking] = bookings.not_ended(database, clock())
+        past = journal.fact(database, "history", {"as_of": clock()})
+        self.history = History(**{field.name: past[field.name] for field in fields(History) if field.name in past})
+        self.version = 0  # grows with every change that may let a job start
+        self._listeners: list[deque[Job]] = []
+        for job in (*jobs.in_state(database, RUNNING), *jobs.in_state(database, QUEUED)):
+            self._index(job)
+        for ids in self.groups.values():
+            self._add_gate(self.queued[next(iter(ids))])
+        for lane in self.queue.lanes():
+            lane.moved = self.history.last_start.get(lane.first.user, 0.0)
+
+    def unfinished(self, job_id: int) -> Job | None:
+        return self.queued.get(job_id) or self.running.get(job_id)
+
+    def find(self, ids: Sequence[int]) -> list[Job]:
+        """Those of the jobs that are still on record, in the order given."""
+        past = {
+            job.id: job for job in jobs.with_ids(self.database, [each for each in ids if not self.unfinished(each)])
+        }
+        return [job for each in ids if (job := self.unfinished(each) or past.get(each))]
+
+    @contextmanager
+    def listening(self) -> Iterator[deque[Job]]:
+        """A queue that gets every job as it changes."""
+        changes: deque[Job] = deque()
+        self._listeners.append(changes)
+        try:
+            yield changes
+        finally:
+            self._listeners = [other for other in self._listeners if other is not changes]
+
+    def accept(self, new: Sequence[Job], commands: Sequence[str | None], launch: Record | None, actor: int) -> None:
+        """Take one submission: all of its jobs or none."""
+        with transaction(self.database):
+            jobs.insert(self.database, new, commands, launch)
+            how_many = f"{len(new)} jobs" if len(new) > 1 else None
+            journal.add_event(self.database, self._clock(), actor, new[0].kind, new[0].id, how_many)
+        for job in new:
+            self._index(job)
+        if new[0].state == QUEUED:
+            self._add_gate(new[0])
+        self.version += 1
+
+    def commit(self, changes: Sequence[Change]) -> None:
+        if not changes:
+            return
+        now = self._clock()
+        befores = [self._before(change.job) for change in changes]
+        with transaction(self.database):
+            jobs.update(self.database, (change.job for change in changes))
+            for change in changes:
+                job = change.job
+                if change.action:
+                    journal.add_event(
+                        self.database, now, change.actor, change.action, job.id, job.reason.text if job.reason else None
+                    )
+                if change.log_bytes:
+                    jobs.set_log_size(self.database, job.id, change.log_bytes)
+        for before, change in zip(befores, changes, strict=True):
+            job = change.job
+            self._unindex(before, started=now if job.state == RUNNING else None)
+            self._index(job)
+            if job.finished:
+                self.history.note_end(job)
+                self.gates.note_end(job)
+            for listener in self._listeners:
+                listener.append(job)
+        for group in {before.group for before in befores} - self.groups.keys():
+            self.gates.forget(group)
+        self.version += 1
+
+    def note(self, job: Job) -> None:
+        """Change a running job in memory only, with what can be found out again; `checkpoint` writes it."""
+        self.running[job.id] = job
+
+    def checkpoint(self) -> None:
+        with transaction(self.database):
+            jobs.update(self.database, self.running.values())
+            journal.set_fact(self.database, "history", asdict(self.history))
+
+    def record(self, action: str, text: str) -> None:
+        with transaction(self.database):
+            journal.add_event(self.database, self._clock(), None, action, None, text)
+
+    def set_paused(self, paused: bool, actor: int) -> None:
+        with transaction(self.database):
+            journal.set_fact(self.database, "paused", paused)
+            journal.add_event(self.database, self._clock(), actor, "pause" if paused else "resume")
+        self.paused = paused
+        self.version += 1
+
+    def book(self, booking: Booking, token: str, actor: int) -> Booking:
+        with transaction(self.database):
+            booking = bookings.insert(self.database, booking, token)
+            journal.add_event(
+                self.database, self._clock(), actor, "book", None, f"booking {booking.id}, {booking.user}"
+            )
+        self.bookings = sorted([*self.bookings, booking], key=lambda each: each.start)
+        self.version += 1
+        return booking
+
+    def unbook(self, booking: Booking, actor: int) -> None:
+        with transaction(self.database):
+            bookings.delete(self.database, booking.id)
+            journal.add_event(
+                self.database, self._clock(), actor, "unbook", None, f"booking {booking.id}, {booking.user}"
+            )
+        self.bookings.remove(booking)
+        self.version += 1
+
+    def _before(self, job: Job) -> Job:
+        before = self.unfinished(job.id)
+        if before is None or (job.state != before.state and job.state not in TRANSITIONS[before.state]):
+            raise ValueError(f"job {job.id} cannot go from {before.state if before else 'finished'} to {job.state}")
+        return before
+
+    def _add_gate(self, job: Job) -> None:
+        if job.request.after or job.request.at:
+            self.gates.add(job.group, job.request.at, self.find(job.request.after))
+
+    def _index(self, job: Job) -> None:
+        if job.state == RUNNING:
+            self.running[job.id] = job
+        elif job.state == QUEUED:
+            self.queued[job.id] = job
+            self.groups.setdefault(job.group, {})[job.id] = None
+            self.queued_by[job.uid] += 1
+            if job.kind == FOREGROUND:
+                self.waiting_in_foreground[job.id] = job
+            if job.ready is not None:
+                self.queue.add(job)
+
+    def _unindex(self, job: Job, started: float | None) -> None:
+        if self.running.pop(job.id, None):
+            return
+        del self.queued[job.id], self.groups[job.group][job.id]
+        if not self.groups[job.group]:
+            del self.groups[job.group]
+        self.queued_by[job.uid] -= 1
+        self.waiting_in_foreground.pop(job.id, None)
+        self.queue.remove(job, started)
+
+    def queued_in(self, group: int) -> Iterable[Job]:
+        return (self.queued[job_id] for job_id in self.groups.get(group, ()))

@@ -1,0 +1,28 @@
+"""The daemon's own log is its standard error: the journal under systemd, else daemon.log."""
+
+import contextlib
+import os
+import time
+import traceback
+
+from gpuvalet.model.text import printable
+
+_REPEAT_S = 60
+_last_said: dict[str, float] = {}
+
+
+def log(text: str) -> None:
+    """The same line at most once a minute, so that a lasting fault does not fill the disk."""
+    now = time.monotonic()
+    if now - _last_said.get(text, -_REPEAT_S) < _REPEAT_S:
+        return
+    if len(_last_said) > 1000:
+        _last_said.clear()
+    _last_said[text] = now
+    lines = "\n".join(map(printable, text.splitlines()))
+    with contextlib.suppress(OSError):
+        os.write(2, f"{time.strftime('%F %T')} {lines}\n".encode())
+
+
+def log_bug(during: str) -> None:
+    log(f"internal error during {during}:\n{traceback.format_exc()}")

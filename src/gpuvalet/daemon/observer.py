@@ -1,0 +1,135 @@
+"""Keep a snapshot fresh, and draw from each one what is not a decision: usage, meters, and who is in whose way."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Generator
+
+from gpuvalet.daemon.accounts import Accounts
+from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.ledger import Ledger
+from gpuvalet.model.config import Config
+from gpuvalet.model.job import Job
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.policy.attribution import attribute
+from gpuvalet.policy.booking import intruders
+from gpuvalet.policy.history import gpus_held
+from gpuvalet.policy.metering import meter
+from gpuvalet.probe.sampler import Sampler
+from gpuvalet.runtime import terminals
+
+_IDLE_INTERVAL_S = 10.0  # with no job and no booking, only fair share needs samples
+_NO_DRIVER_INTERVAL_S = 60.0
+# Just after a job starts or ends, memory comes and goes within moments.
+_BRISK_INTERVAL_S, _BRISK_FOR_S = 0.25, 5.0
+
+
+class Observer:
+    def __init__(
+        self, simulation: str | None, ledger: Ledger, accounts: Accounts, events: Events, clock: Callable[[], float]
+    ) -> None:
+        self._ledger, self._accounts, self._events, self._clock = ledger, accounts, events, clock
+        self._sampler = Sampler(simulation, ("topology", "process_utilization"))
+        self._watched_fd: int | None = None
+        self._asked = self._answered = 0  # samples are numbered
+        self._wanted = 1
+        self._asked_at = self._answered_at = time.monotonic()
+        self._brisk_until = 0.0
+        self._version = -1
+        self._metered_s: dict[tuple[int, int], float] = {}
+        self._told: set[tuple[int, int]] = set()
+        self.snapshot: Snapshot | None = None
+        # A job that ended after the sample began may have left memory that the sample does not show.
+        self.ended_meanwhile: list[Job] = []
+
+    def fresh(self) -> Generator[None, None, Snapshot]:
+        """For a request: sleeps until a sample that began after this call."""
+        self.want_sample()
+        wanted = self._wanted
+        while self._answered < wanted or self.snapshot is None:
+            yield None
+        return self.snapshot
+
+    def collect(self) -> bool:
+        """True when a new snapshot has just come."""
+        self._unwatch()
+        snapshot = self._sampler.poll()
+        if snapshot is None:
+            return False
+        since_last_s, self._answered_at = time.monotonic() - self._answered_at, time.monotonic()
+        running = [*self._ledger.running.values(), *self.ended_meanwhile]
+        self._answered, self.snapshot = self._asked, attribute(snapshot, running)
+        # Time in which nobody was watching, as while the daemon was down, is charged to nobody.
+        self._ledger.history.accrue(self._clock(), gpus_held(self.snapshot, running), since_last_s)
+        self._meter(self.snapshot, since_last_s)
+        return True
+
+    def ask_if_due(self, config: Config) -> None:
+        now = time.monotonic()
+        has_changed = self._version != self._ledger.version
+        if has_changed:
+            self._brisk_until = now + _BRISK_FOR_S
+        due_at = self._asked_at + self._interval_s(config)
+        is_wanted = self._wanted > self._asked or (has_changed and bool(self._ledger.queue))
+        if self._sampler.due is None:
+            self._version = self._ledger.version
+            if is_wanted or now >= due_at:
+                self._asked, self._asked_at, self.ended_meanwhile = self._asked + 1, now, []
+                self._sampler.ask()
+        self._events.wake_in((self._sampler.due or due_at) - now)
+        if self._sampler.due is not None and (fd := self._sampler.fileno()) is not None:
+            self._events.watch(fd, lambda: None)
+            self._watched_fd = fd
+
+    def want_sample(self) -> None:
+        self._wanted = self._asked + 1
+
+    def tell_of_intruders(self) -> None:
+        """Once for each process that is on a GPU booked by somebody else, tell both."""
+        found = list(intruders(self.snapshot, self._ledger.bookings, self._clock())) if self.snapshot else []
+        fresh = {
+            (b.id, device.index, p.user): (b, device, p) for b, device, p in found if (b.id, p.pid) not in self._told
+        }
+        self._told = {(booking.id, process.pid) for booking, _, process in found}
+        for booking, device, process in fresh.values():
+            what = f"PID {process.pid} ({(process.command or '?')[:40]})"
+            until = time.strftime("%a %H:%M", time.localtime(booking.end))
+            terminals.tell(
+                booking.uid,
+                f"{what} of {process.user or 'an unknown user'} is on {device.label}, which you have booked.",
+            )
+            if other := process.user and self._accounts.named(process.user):
+                terminals.tell(
+                    other.uid, f"your {what} is on {device.label}, which {booking.user} has booked until {until}."
+                )
+            self._ledger.record("intrusion", f"{what} of {process.user} on {device.label}, booking {booking.id}")
+
+    def close(self) -> None:
+        self._unwatch()
+        self._sampler.close()
+
+    def _unwatch(self) -> None:
+        """The sampler may close or replace its descriptor whenever it is called."""
+        if self._watched_fd is not None:
+            self._events.forget(self._watched_fd)
+            self._watched_fd = None
+
+    def _interval_s(self, config: Config) -> float:
+        ledger = self._ledger
+        if self.snapshot and self.snapshot.failure:
+            return config.sampling_interval_s if ledger.queue else _NO_DRIVER_INTERVAL_S
+        if not (ledger.running or ledger.queue or any(booking.start <= self._clock() for booking in ledger.bookings)):
+            return max(config.sampling_interval_s, _IDLE_INTERVAL_S)
+        is_brisk = time.monotonic() < self._brisk_until
+        return min(config.sampling_interval_s, _BRISK_INTERVAL_S) if is_brisk else config.sampling_interval_s
+
+    def _meter(self, snapshot: Snapshot, since_last_s: float) -> None:
+        metered_s = {}
+        for job in list(self._ledger.running.values()):
+            key = job.id, job.attempt
+            before_restart_s = 0.0 if job.mean_utilization_pct is None else self._clock() - (job.started or 0)
+            metered, metered_s[key] = meter(
+                job, snapshot, self._metered_s.get(key, max(before_restart_s, 0)), since_last_s
+            )
+            self._ledger.note(metered)
+        self._metered_s = metered_s

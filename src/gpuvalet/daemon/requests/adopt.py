@@ -1,0 +1,68 @@
+"""Give a process that already runs a job's record and claim."""
+
+from dataclasses import replace
+
+from gpuvalet.daemon.requests import intake
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.scheduler import started_job
+from gpuvalet.daemon.server import Replies
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.job import ADOPTED, Job
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.records import to_record
+from gpuvalet.policy.actions import Start
+from gpuvalet.policy.adoption import grants_for
+from gpuvalet.probe import procfs
+from gpuvalet.probe.identity import identity_of, living
+from gpuvalet.runtime import tree
+from gpuvalet.store import jobs
+
+
+def named_process(call: Call) -> tuple[ProcessId, int]:
+    pid = call.whole("pid", 1, 1 << 30) or 0
+    stat, uid = procfs.stat(pid), procfs.uid(pid)
+    if stat is None or uid is None or not living(identity_of(stat)):
+        raise Failure(f"there is no process {pid}.")
+    return identity_of(stat), uid
+
+
+def adopt(call: Call) -> Replies:
+    daemon, ledger = call.daemon, call.daemon.ledger
+    token = intake.token_of(call)
+    request = replace(intake.request_of(call), wait=True, cpu_fallback=False, cpus=None, ram_mib=None)
+    snapshot = yield from daemon.observer.fresh()
+    process, uid = named_process(call)
+    if (process, uid) != call.process:
+        raise Failure(f"process {process.pid} has ended.")
+    owner = daemon.accounts.of(uid)
+    if known := jobs.ids_for_token(ledger.database, uid, token):
+        return {"job": to_record(ledger.find(known)[0]), "notes": []}
+    _refuse_if_in_a_job(call, process)
+    is_cpu_work = call.message.get("gpus") == 0
+    grants = () if is_cpu_work else grants_for(process, request, snapshot, list(ledger.running.values()))
+    if isinstance(grants, Reason):
+        raise intake.refusal(grants)
+    request, notes = intake.within_limits(call, owner, replace(request, gpus=len(grants)), 0)
+    held = {(g.index, g.mig) for job in ledger.running.values() if job.uid == uid for g in job.grants}
+    intake.within_limits(call, owner, replace(request, gpus=len(held | {(g.index, g.mig) for g in grants})), 0)
+
+    # From the sample and not from /proc, where reading a command line can block.
+    seen = [each.argv for gpu in snapshot.gpus for each in gpu.processes or () if each.pid == process.pid]
+    command, summary = intake.shown((seen[0] if seen else call.words("command", 100_000)) or ["?"])
+    job_id, now = jobs.next_id(ledger.database), daemon.clock()
+    name = intake.checked_name(call.message.get("name"))
+    job = Job(job_id, job_id, owner.user, uid, command, request, now, ADOPTED, summary, name, token, leader=process)
+    job = started_job(Start(job, grants), now)
+    ledger.accept([job], [None], None, call.caller.uid)
+    daemon.events.wake_in(0)
+    return {"job": to_record(job), "notes": notes}
+
+
+def _refuse_if_in_a_job(call: Call, process: ProcessId) -> None:
+    roots = {root: job for job in call.daemon.ledger.running.values() for root in (job.keeper, job.leader) if root}
+    if job := next((roots[relative] for relative in tree.lineage(process) if relative in roots), None):
+        raise Failure(f"process {process.pid} already belongs to job {job.id}.")
+    below = {identity_of(stat) for stat in tree.descendants(process.pid)}
+    if job := next((roots[root] for root in roots if root in below), None):
+        raise Failure(f"process {process.pid} is a parent of job {job.id}.", "Adopt the training process itself.")

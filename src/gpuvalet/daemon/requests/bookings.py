@@ -1,0 +1,73 @@
+"""Book GPUs, list the bookings, and cancel one."""
+
+from dataclasses import replace
+from typing import NoReturn
+
+from gpuvalet.daemon.requests import intake
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.server import Replies
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.job import Booking
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.records import Record, to_record
+from gpuvalet.policy.booking import intruders, place_booking
+from gpuvalet.store import bookings
+
+MAX_BOOKINGS_A_USER = 50
+
+
+def book(call: Call) -> Replies:
+    daemon, ledger = call.daemon, call.daemon.ledger
+    owner, name = call.caller, call.text("user", 256)
+    if name and name != owner.user:
+        owner = daemon.accounts.named(name) or _no_such_user(name)
+    token = f"{call.caller.uid} {intake.token_of(call)}"
+    request = replace(intake.request_of(call), memory_mib=None, memory_pct=None, cpu_fallback=False)
+    if not request.time_s or not request.gpus:
+        raise BadInput("a booking needs at least one GPU, and a length.", "Give --for, such as --for 2h.")
+    intake.within_limits(call, owner, request, 0)
+    snapshot = yield from intake.admit(call, request, fresh=True)
+
+    known = bookings.id_for_token(ledger.database, token)
+    booking = next((each for each in ledger.bookings if each.id == known), None)
+    now = daemon.clock()
+    if booking is None:
+        if sum(each.uid == owner.uid for each in ledger.bookings) >= MAX_BOOKINGS_A_USER:
+            raise Failure(f"{owner.user} has {MAX_BOOKINGS_A_USER} bookings, which is the most.")
+        start = max(call.number("at", 0, intake.MAX_TIME) or now, now)
+        span = start, start + request.time_s
+        state = replace(daemon.scheduler.state(daemon.config), limits={owner.user: owner.limits(daemon.config)})
+        grants = place_booking(request, owner.user, span, snapshot, state, daemon.config, now)
+        if isinstance(grants, Reason):
+            raise intake.refusal(grants)
+        booking = ledger.book(Booking(0, owner.user, owner.uid, grants, *span), token, call.caller.uid)
+    notes = [
+        f"PID {process.pid} of {process.user or 'an unknown user'} is on {device.label}"
+        for _, device, process in intruders(snapshot, [booking], now)
+    ]
+    return {"booking": to_record(booking), "notes": notes[:5]}
+
+
+def list_bookings(call: Call) -> Record:
+    return {"bookings": [to_record(booking) for booking in call.daemon.ledger.bookings]}
+
+
+def named_booking(call: Call) -> Booking:
+    booking_id = call.whole("id", 0, 1 << 62)
+    for booking in call.daemon.ledger.bookings:
+        if booking.id == booking_id:
+            return booking
+    raise Failure(f"there is no booking {booking_id}.", "`gpu book list` shows them.")
+
+
+def unbook(call: Call) -> Record:
+    """Somebody else's booking is cancelled only once the caller has agreed."""
+    booking = named_booking(call)
+    if booking.uid != call.caller.uid and not call.get("agreed", False):
+        return {"cancelled": False}
+    call.daemon.ledger.unbook(booking, call.caller.uid)
+    return {"cancelled": True}
+
+
+def _no_such_user(name: str) -> NoReturn:
+    raise Failure(f"there is no user {name!r}.")

@@ -1,0 +1,79 @@
+"""Wait for jobs, and hand out their logs."""
+
+import os
+
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.requests.targets import resolve
+from gpuvalet.daemon.server import Replies
+from gpuvalet.model.job import BATCH, DONE, QUEUED, Job
+from gpuvalet.model.records import Record
+
+_MOST_TOLD = 10
+
+
+def wait(call: Call) -> Replies:
+    ledger = call.daemon.ledger
+    if call.get("all", False):
+        own = (job for job in (*ledger.running.values(), *ledger.queued.values()) if job.uid == call.caller.uid)
+        found = sorted((job for job in own if job.marker != call.get("marker", "")), key=lambda job: job.id)
+    else:
+        found = resolve(call, call.words("targets", 200_000))
+    ids, left = [job.id for job in found], {job.id for job in found if not job.finished}
+    failed = [job for job in found if job.finished and job.state != DONE]
+    del found
+    with ledger.listening() as changes:
+        yield {"ids": ids}  # so that the client can ask for the same jobs again after a restart
+        while left:
+            if not changes:
+                yield None
+            elif (job := changes.popleft()).finished and job.id in left:
+                left.remove(job.id)
+                failed += [job] * (job.state != DONE)
+    failed.sort(key=lambda job: job.id)
+    told = [
+        {"id": j.id, "state": j.state, "exit_code": j.exit_code, "reason": j.reason and j.reason.text}
+        for j in failed[:_MOST_TOLD]
+    ]
+    return {"jobs": len(ids), "failures": len(failed), "failed": told}
+
+
+def drained(call: Call) -> Replies:
+    yield {"running": len(call.daemon.ledger.running)}
+    while call.daemon.ledger.running:
+        yield None
+    return {}
+
+
+def logs(call: Call) -> Replies:
+    """Each log goes as an open descriptor, so its file stays closed to everyone."""
+    ledger, following = call.daemon.ledger, call.get("follow", False)
+    left = {job.id: False for job in call.jobs}  # whether its log has been sent
+    with ledger.listening() as changes:
+        changes.extend(call.jobs)
+        yield {"ids": list(left)}
+        while changes or (following and left):
+            if not changes:
+                yield None
+            elif (job := changes.popleft()).id in left:
+                is_last = job.finished or not following
+                reply = {"job": job.id, "last": is_last, **({} if left[job.id] else _log_of(call, job))}
+                left[job.id] = left[job.id] or "fd" in reply
+                if is_last:
+                    del left[job.id]
+                yield reply
+    return {}
+
+
+def _log_of(call: Call, job: Job) -> Record:
+    if job.kind != BATCH:
+        return {"absent": "was not submitted, so its output went to its own terminal", "yet": False}
+    if not job.attempt and job.state == QUEUED:
+        return {"absent": "has not started yet", "yet": True}
+    if not job.attempt:
+        return {"absent": f"never started: {job.reason.text.rstrip('.') if job.reason else job.state}", "yet": False}
+    # A job that has just been started may not have made the file yet.
+    flags = os.O_RDONLY | os.O_NOFOLLOW | (0 if job.finished else os.O_CREAT)
+    try:
+        return {"fd": os.open(call.daemon.supervisor.log_of(job.id), flags, 0o600)}
+    except FileNotFoundError:
+        return {"absent": "has no log any more; old ones are removed (see [retention])", "yet": False}

@@ -1,0 +1,99 @@
+"""`gpu run`: the client waits for its grant, and is then the job's keeper."""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+from gpuvalet.daemon.ledger import Change
+from gpuvalet.daemon.requests import intake
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.server import Replies
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.job import FOREGROUND, QUEUED, RUNNING, Job
+from gpuvalet.model.records import Record, to_record
+from gpuvalet.policy import outcome, waiting
+from gpuvalet.probe import procfs
+from gpuvalet.probe.identity import identity_of, living
+from gpuvalet.runtime import confine, run_file
+from gpuvalet.store import jobs
+
+
+def run(call: Call) -> Replies:
+    daemon, ledger = call.daemon, call.daemon.ledger
+    known = jobs.ids_for_token(ledger.database, call.caller.uid, intake.token_of(call))
+    job_id, notes = (known[0], []) if known else (yield from _accept(call))
+    told = None
+    try:
+        while job := ledger.queued.get(job_id):
+            reason = daemon.scheduler.reason_for(job)
+            if reason not in (told, waiting.UNPLANNED):
+                told = reason
+                starts = daemon.scheduler.estimates(daemon.config).get(job.id)
+                yield {"waiting": to_record(reason), "id": job.id, "starts": starts}
+            else:
+                yield None
+    finally:
+        daemon.observer.want_sample()  # if the client has gone, the next plan finds that out
+    job = ledger.find([job_id])[0]
+    if job.state != RUNNING:
+        raise intake.refusal(job.reason) if job.reason else Failure(f"job {job.id} is {job.state}.")
+    snapshot = daemon.observer.snapshot
+    highest = max((grant.index for grant in job.grants if grant.mig is None), default=0)
+    if snapshot and (lost := [gpu for gpu in snapshot.gpus[:highest] if gpu.failure and not gpu.uuid]):
+        notes.append(f"{lost[0].label} cannot be read, which can shift CUDA's numbers; `gpu` shows where the job lands")
+    return {"job": to_record(job), "notes": notes, "grace_s": daemon.config.grace_s}
+
+
+def _accept(call: Call) -> Generator[None, None, tuple[int, list[str]]]:
+    daemon, ledger, caller = call.daemon, call.daemon.ledger, call.caller
+    if call.peer.process is None or procfs.uid(call.peer.process.pid) != caller.uid:
+        raise Failure("the daemon cannot see this process.", "Run it on the machine itself, not in a container.")
+    argv = call.words("command", 100_000)
+    if not argv:
+        raise BadInput("the command is empty.")
+    request, name = intake.request_of(call), intake.checked_name(call.message.get("name"))
+    marker = call.get("marker", "")
+    inside = next((job for job in ledger.running.values() if job.uid == caller.uid and job.marker == marker), None)
+    intake.within_limits(call, caller, request, 1)
+    yield from intake.admit(call, request, inside, fresh=True)
+    if known := jobs.ids_for_token(ledger.database, caller.uid, intake.token_of(call)):
+        return known[0], []
+    request, notes = intake.within_limits(call, caller, request, 1)
+    job_id, now = jobs.next_id(ledger.database), daemon.clock()
+    command, summary = intake.shown(argv)
+    job = Job(
+        id=job_id,
+        group=job_id,
+        user=caller.user,
+        uid=caller.uid,
+        command=command,
+        summary=summary,
+        request=request,
+        submitted=now,
+        ready=now,
+        kind=FOREGROUND,
+        name=name,
+        token=intake.token_of(call),
+        inside=inside.id if inside else None,
+        state=QUEUED,
+        keeper=call.peer.process,
+    )
+    ledger.accept([job], [None], None, caller.uid)
+    return job_id, notes
+
+
+def started(call: Call) -> Record:
+    """The command is forked and waits. The reply lets it begin, and carries the file for its exit code."""
+    daemon, job = call.daemon, call.jobs[0]
+    if job.state != RUNNING or outcome.is_being_stopped(job):
+        raise intake.refusal(job.reason) if job.reason else Failure(f"job {job.id} is {job.state}.")
+    shortfall = None
+    child = procfs.stat(call.whole("pid", 1, 1 << 30) or 0)
+    # A client in another PID namespace names a number that means nothing here.
+    if job.leader is None and child and job.keeper and child.parent == job.keeper.pid and living(job.keeper):
+        if procfs.uid(child.pid) != job.uid:
+            raise Failure("that process is not yours.")
+        confined = confine.confine(child.pid, daemon.supervisor.scope_of(job), job.request.cpus, job.request.ram_mib)
+        shortfall = confined.shortfall
+        daemon.ledger.commit([Change(replace(job, leader=identity_of(child), cgroups=confined.folders))])
+        daemon.supervisor.look_at(job.id)
+    return {"fd": run_file.open_for_keeper(daemon.supervisor.run_file_of(job)), "shortfall": shortfall}

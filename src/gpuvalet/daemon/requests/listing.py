@@ -1,0 +1,144 @@
+"""Say what the jobs are doing."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.requests.targets import resolve
+from gpuvalet.daemon.server import Replies
+from gpuvalet.model.job import QUEUED, Job
+from gpuvalet.model.overview import Overview
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.records import Record, to_record
+from gpuvalet.store import jobs
+
+LATEST = 10
+FOLDED_OVER = 10  # queued jobs in one group
+BRIEF_GROUPS = 40
+_ROWS_A_REPLY = 1000
+_PLAN_S = 0.5
+
+# Rows are lists, and name their request and reason by position in tables sent along: a sweep repeats both.
+COLUMNS = (
+    "id", "group", "user", "name", "command", "summary", "kind", "state", "reason", "request", "gpus", "exit_code",
+    "submitted", "started", "ended", "expected_start", "retried", "peak_memory_mib", "mean_utilization_pct", "folded",
+)  # fmt: skip
+
+
+def overview(call: Call) -> Record:
+    daemon, ledger, now = call.daemon, call.daemon.ledger, call.daemon.clock()
+    kept = daemon.scheduler.kept if daemon.scheduler.kept and daemon.scheduler.kept.job.id in ledger.queued else None
+    held = [grant for job in ledger.running.values() for grant in job.grants]
+    running = [
+        replace(
+            job,
+            token=job.token if call.is_admin or job.uid == call.caller.uid else "",
+            request=replace(job.request, after=()),
+        )
+        for job in ledger.running.values()
+    ]
+    return to_record(
+        Overview(
+            running=tuple(running),
+            waiting=len(ledger.queued),
+            kept=tuple(grant for grant in kept.grants if not any(map(grant.is_on, held))) if kept else (),
+            kept_for=kept.job.id if kept else None,
+            bookings=tuple(booking for booking in ledger.bookings if booking.start <= now),
+            excluded=daemon.config.excluded_gpus,
+            paused=ledger.paused,
+        )
+    )
+
+
+def list_jobs(call: Call) -> Replies:
+    """The named jobs; or all; or the unfinished and the latest; or, when `brief`, as few of those as fill a screen."""
+    ledger, user = call.daemon.ledger, call.text("user", 256)
+    yield from _current_reasons(call)
+    more: dict[int, int] = {}
+    if targets := call.words("targets", 200_000):
+        ids = sorted(job.id for job in resolve(call, targets))
+    elif call.get("all", False):
+        ids = jobs.ids_between(ledger.database, 0, 1 << 62, -1)
+    else:
+        latest = [job.id for job in jobs.latest_finished(ledger.database, LATEST, user)]
+        queued = _front_of_queue(call, user, more) if call.get("brief", False) else list(ledger.queued)
+        ids = sorted([*latest, *ledger.running, *queued])
+    yield {"columns": COLUMNS}
+    for at in range(0, len(ids), _ROWS_A_REPLY):
+        found = ledger.find(ids[at : at + _ROWS_A_REPLY])
+        yield rows(call, [job for job in found if user in (None, job.user)], more)
+    return {"queued": len(ledger.queued), "paused": ledger.paused}
+
+
+def rows(call: Call, found: Sequence[Job], more: dict[int, int]) -> Record:
+    scheduler = call.daemon.scheduler
+    estimates = scheduler.estimates(call.daemon.config) if any(job.state == QUEUED for job in found) else {}
+    reasons: dict[Reason | None, int] = {None: 0}
+    requests: dict[int, tuple[int, Record]] = {}
+    table = []
+    for job in found:
+        is_queued = job.state == QUEUED
+        reason = scheduler.reason_for(job) if is_queued else job.reason
+        if id(job.request) not in requests:
+            requests[id(job.request)] = len(requests), {**vars(job.request), "after": job.request.after[:100]}
+        table.append(
+            (
+                job.id,
+                job.group,
+                job.user,
+                job.name,
+                job.command,
+                job.summary,
+                job.kind,
+                job.state,
+                reasons.setdefault(reason, len(reasons)),
+                requests[id(job.request)][0],
+                [(grant.index, grant.mig) for grant in job.grants],
+                job.exit_code,
+                job.submitted,
+                job.started,
+                job.ended,
+                (estimates.get(job.id) or (job.request.at if reason and reason.code == "at" else None))
+                if is_queued
+                else None,
+                job.retried,
+                job.peak_memory_mib,
+                job.mean_utilization_pct,
+                more.get(job.id, 0),
+            )
+        )
+    return {
+        "rows": table,
+        "reasons": [reason and vars(reason) for reason in reasons],
+        "requests": [request for _, request in requests.values()],
+    }
+
+
+def _current_reasons(call: Call) -> Generator[None, None, None]:
+    """Let the plan catch up with what was just submitted, unless the driver keeps it waiting."""
+    daemon = call.daemon
+    version, deadline = daemon.ledger.version, daemon.clock() + _PLAN_S
+    while (
+        daemon.ledger.queue and daemon.scheduler.planned_version < version and 0 < deadline - daemon.clock() <= _PLAN_S
+    ):
+        daemon.events.wake_in(deadline - daemon.clock())
+        yield None
+
+
+def _front_of_queue(call: Call, user: str | None, more: dict[int, int]) -> list[int]:
+    """The first groups, and the first of each lane; a large group by its first job. Its cost does not grow."""
+    ledger = call.daemon.ledger
+    lanes = sorted(ledger.queue.lanes(), key=lambda lane: lane.first.user != (user or call.caller.user))
+    firsts = islice((lane.first.group for lane in lanes), BRIEF_GROUPS)
+    ids: list[int] = []
+    for group in dict.fromkeys(chain(firsts, islice(ledger.groups, BRIEF_GROUPS), islice(reversed(ledger.groups), 5))):
+        members = ledger.groups[group]
+        if len(members) > FOLDED_OVER:
+            ids.append(next(iter(members)))
+            more[ids[-1]] = len(members) - 1
+        else:
+            ids += members
+    return ids

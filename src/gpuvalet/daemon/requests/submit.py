@@ -1,0 +1,112 @@
+"""Queue jobs for a detached keeper."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gpuvalet.daemon.accounts import Account
+from gpuvalet.daemon.requests import intake
+from gpuvalet.daemon.requests.call import Call, exact_words
+from gpuvalet.daemon.server import AGAIN, Replies
+from gpuvalet.daemon.wire import MAX_JOBS_A_SUBMISSION
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.job import ADOPTED, QUEUED, Job, Request
+from gpuvalet.model.records import Record
+from gpuvalet.probe import procfs
+from gpuvalet.probe.identity import living
+from gpuvalet.store import jobs
+
+_MAX_WORDS = 100_000
+_MAX_ENVIRONMENT_CHARS = 1 << 20
+_PREPARED_A_TURN = 500
+
+
+def submit(call: Call) -> Replies:
+    commands, names = call.get("commands", list[Any]()), call.get("names", list[Any]())
+    if not 0 < len(commands) <= MAX_JOBS_A_SUBMISSION or len(names) != len(commands):
+        raise BadInput(f"a submission has from 1 to {MAX_JOBS_A_SUBMISSION:,} jobs.")
+    if ids := jobs.ids_for_token(call.daemon.ledger.database, call.caller.uid, intake.token_of(call)):
+        return {"ids": ids, "notes": []}
+    request = intake.with_conditions(call, intake.request_of(call))
+    return (yield from _enqueue(call, call.caller, request, commands, names, _launch_of(call)))
+
+
+def rerun(call: Call) -> Replies:
+    """The same command, request and surroundings, as the same user."""
+    if len(call.jobs) != 1:
+        raise BadInput("rerun takes one job at a time.")
+    job = call.jobs[0]
+    if ids := jobs.ids_for_token(call.daemon.ledger.database, job.uid, intake.token_of(call)):
+        return {"ids": ids, "notes": []}
+    if not job.finished:
+        raise Failure(f"job {job.id} is still {job.state}.", "Cancel it first, or wait for it.")
+    found = jobs.launch_of(call.daemon.ledger.database, job.id)
+    if found is None:
+        how = "was adopted" if job.kind == ADOPTED else "ran in the foreground"
+        raise Failure(f"job {job.id} {how}, so its environment was not kept.", "Submit its command anew.")
+    request = replace(job.request, after=(), at=None, wait=True)
+    return (yield from _enqueue(call, call.daemon.accounts.of(job.uid), request, [found[0]], [job.name], found[1]))
+
+
+def _launch_of(call: Call) -> Record:
+    environment = call.get("environment", dict[str, Any]())
+    texts = exact_words("environment", [*environment, *environment.values()], _MAX_WORDS)
+    if sum(map(len, texts)) > _MAX_ENVIRONMENT_CHARS:
+        raise BadInput(f"the environment is over the limit of {_MAX_ENVIRONMENT_CHARS >> 20} MiB.")
+    # Read from the kernel, so that nobody gets higher limits by asking for them.
+    process = call.peer.process
+    limits = procfs.resource_limits(process.pid) if process else None
+    if process is None or limits is None or procfs.uid(process.pid) != call.peer.uid or not living(process):
+        raise Failure("the daemon cannot see this process.", "Submit from the machine itself, not from a container.")
+    folder = exact_words("folder", [call.get("folder", "")], 1)[0]
+    if not folder.startswith("/") or len(folder) > 4096:
+        raise BadInput("the request names no folder to run in.")
+    return {
+        "environment": {name: value for name, value in environment.items() if name and "=" not in name},
+        "folder": folder,
+        "umask": call.whole("umask", 0, 0o777) or 0,
+        "gid": call.peer.gid,
+        "limits": limits,
+    }
+
+
+def _enqueue(
+    call: Call, owner: Account, request: Request, commands: Sequence[object], names: Sequence[object], launch: Record
+) -> Replies:
+    daemon, ledger, token = call.daemon, call.daemon.ledger, intake.token_of(call)
+    intake.within_limits(call, owner, request, len(commands))
+    is_held = call.get("hold", False)
+    is_ready = not (is_held or request.after or request.at)
+    if not request.wait and (not is_ready or len(commands) > 1):
+        raise BadInput("--no-wait is for one job that starts now; not for a sweep, --hold, --after or --at.")
+    prepared = []
+    for command, name in zip(commands, names, strict=True):
+        if not (argv := exact_words("command", command, _MAX_WORDS)):
+            raise BadInput("a command is empty.")
+        prepared.append((json.dumps(argv), intake.checked_name(name), *intake.shown(argv)))
+        if len(prepared) % _PREPARED_A_TURN == 0:
+            yield AGAIN
+    if is_ready:
+        daemon.supervisor.spawner.warm_up()
+    yield from intake.admit(call, request, fresh=not request.wait or request.cpu_fallback)
+
+    # Nothing below pauses before the jobs are accepted, so the ids and the counts still hold.
+    if ids := jobs.ids_for_token(ledger.database, owner.uid, token):
+        return {"ids": ids, "notes": []}
+    request, notes = intake.within_limits(call, owner, request, len(commands))
+    first, now = jobs.next_id(ledger.database), daemon.clock()
+    shared: Record = {"token": token, "held_by": owner.uid if is_held else None, "ready": now if is_ready else None}
+    new = [
+        Job(job_id, first, owner.user, owner.uid, command, request, now, summary=summary, name=name, **shared)
+        for job_id, (_, name, command, summary) in enumerate(prepared, first)
+    ]
+    ledger.accept(new, [argv for argv, *_ in prepared], launch, call.caller.uid)
+    if not request.wait:
+        while (job := ledger.find([first])[0]).state == QUEUED and not job.attempt:
+            yield None
+        if job.reason and not job.attempt:
+            raise intake.refusal(job.reason)
+    if ledger.paused:
+        notes.append("the queue is paused; nothing starts until an admin resumes it")
+    return {"ids": [job.id for job in new], "notes": notes}

@@ -1,0 +1,71 @@
+"""Make a copy of gpuvalet that only root can change and every user can run."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from gpuvalet.daemon import trust
+from gpuvalet.model.errors import Failure
+
+_MODULES = ("gpuvalet", "pynvml", "argcomplete", "tomli")
+
+
+def trusted_python() -> str:
+    """An interpreter that only root can change, and that every user can run."""
+    least = (3, 10) if importlib.util.find_spec("tomli") else (3, 11)
+    check = f"import ctypes, sqlite3, sys, venv; assert sys.version_info >= {least}"
+    names = ["python3", *(f"python3.{minor}" for minor in range(20, 9, -1))]
+    for path in (*(f"{folder}/{name}" for folder in ("/usr/bin", "/usr/local/bin") for name in names), sys.executable):
+        real = Path(path).resolve()
+        is_public = real.exists() and all(part.stat().st_mode & 0o001 for part in (real, *real.parents))
+        if is_public and not trust.weakness(str(real)):
+            works = subprocess.run([real, "-I", "-c", check], capture_output=True).returncode == 0
+            if works:
+                return path if not trust.weakness(path) and path != sys.executable else str(real)
+    raise Failure("there is no Python 3.10 or newer that belongs to root.", "Install the distribution's python3.")
+
+
+def copy_code(python: str, prefix: str) -> None:
+    """Built beside the old copy and then swapped in, so that a failure leaves the old one working."""
+    draft, old = f"{prefix}.new", f"{prefix}.old"
+    for leftover in (draft, old):
+        shutil.rmtree(leftover, ignore_errors=True)
+    os.umask(0o022)
+    call(python, "-I", "-m", "venv", "--without-pip", draft)
+    library = call(f"{draft}/bin/python", "-I", "-c", "import sysconfig; print(sysconfig.get_path('purelib'))").strip()
+    for name in _MODULES:
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:
+            continue
+        origin = Path(spec.origin)
+        sources = sorted(origin.parent.rglob("*.py")) if spec.submodule_search_locations else [origin]
+        top = origin.parent.parent if spec.submodule_search_locations else origin.parent
+        for source in sources:
+            write_public(f"{library}/{source.relative_to(top)}", source.read_text(encoding="utf-8"))
+    launcher = f"#!{prefix}/bin/python -I\nfrom gpuvalet.cli.main import main\n\nraise SystemExit(main())\n"
+    write_public(f"{draft}/bin/gpu", launcher, 0o755)
+    call(f"{draft}/bin/python", "-I", "-m", "compileall", "-q", library)
+    call(f"{draft}/bin/python", "-I", "-c", "import gpuvalet.daemon.serve, gpuvalet.probe.nvml")
+    if os.path.exists(prefix):
+        os.rename(prefix, old)
+    os.rename(draft, prefix)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def write_public(path: str, text: str, mode: int = 0o644) -> None:
+    os.umask(0o022)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    Path(path).write_text(text, encoding="utf-8")
+    os.chmod(path, mode)
+
+
+def call(*argv: str) -> str:
+    done = subprocess.run(argv, capture_output=True, text=True, errors="replace", cwd="/")
+    if done.returncode:
+        last_line = (done.stderr.strip() or done.stdout.strip() or f"exit code {done.returncode}").splitlines()[-1]
+        raise Failure(f"`{shlex.join(argv)[:120]}` failed: {last_line}")
+    return done.stdout

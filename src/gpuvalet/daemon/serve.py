@@ -1,0 +1,119 @@
+"""The daemon's life: become the only one, listen, turn until told to stop or no longer needed."""
+
+import contextlib
+import fcntl
+import gc
+import os
+import resource
+import signal
+import time
+from functools import partial
+
+from gpuvalet.daemon import trust
+from gpuvalet.daemon.access import dispatch
+from gpuvalet.daemon.core import Daemon
+from gpuvalet.daemon.log import log
+from gpuvalet.daemon.server import Server
+from gpuvalet.model.errors import Failure
+from gpuvalet.settings.config_file import load_config
+from gpuvalet.settings.home import Home
+
+LINGER_S = 30  # with nothing to do, for a daemon that was started on demand
+_PREDECESSOR_S = 3
+_MAX_LOG_BYTES = 1 << 20
+
+
+def serve(home: Home, *, on_demand: bool, detached: bool) -> None:
+    """With `detached`, standard error is the starter's pipe until the daemon is ready, and daemon.log after."""
+    shared = _prepare_folders(home)
+    lock = _become_the_only_one(home)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    daemon = Daemon(home, load_config(home.config), shared=shared, stays=shared or not on_demand)
+    server = Server(home.socket, 0o666 if shared else 0o600, daemon.events, partial(dispatch, daemon))
+    _leave_on_signals(daemon)
+    if detached:
+        _report_ready(home)
+    log(f"serving {'every user' if shared else 'one user'} on {home.socket}, as PID {os.getpid()}")
+    gc.freeze()
+    needed_at = time.monotonic()
+    try:
+        while not daemon.is_leaving and os.fstat(lock).st_nlink:  # with its folder gone it has nothing to stand on
+            server.mend()
+            daemon.turn(server.step)
+            if daemon.stays or daemon.has_work or not server.is_idle:
+                needed_at = time.monotonic()
+            elif time.monotonic() > needed_at + LINGER_S:
+                break
+            if not daemon.is_leaving:
+                daemon.events.wait()
+    finally:
+        if not shared:  # the shared socket stays, or clients would fall back on personal daemons and book GPUs twice
+            with contextlib.suppress(OSError):
+                if os.fstat(lock).st_nlink:
+                    os.unlink(home.socket)
+        server.close()
+        daemon.close()
+    log("stopped")
+
+
+def _prepare_folders(home: Home) -> bool:
+    """Returns whether the daemon is to be shared."""
+    os.umask(0o077)
+    shared = home.is_system or load_config(home.config).shared
+    if shared and os.geteuid() != 0:
+        raise Failure("a shared daemon runs jobs as their users, so it needs root.", "Start it with sudo.")
+    home.create()
+    if shared:
+        trust.require_trusted(home.folder, home.config, home.database, home.logs, home.runs, home.socket + ".new")
+        trust.require_trusted_code()
+        socket_folder = os.path.dirname(home.socket)
+        os.makedirs(socket_folder, exist_ok=True)
+        os.chmod(socket_folder, os.stat(socket_folder).st_mode | 0o011)
+    for folder in (home.logs, home.runs):
+        os.makedirs(folder, exist_ok=True)
+        os.chmod(folder, 0o700)
+    os.chdir("/")
+    return shared
+
+
+def _become_the_only_one(home: Home) -> int:
+    lock = os.open(home.daemon_lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    deadline = time.monotonic() + _PREDECESSOR_S
+    while True:
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, no child inherits it
+            return lock
+        except (BlockingIOError, PermissionError):
+            if time.monotonic() > deadline:
+                raise Failure(f"a daemon already runs for {home.folder}.", "See `gpu daemon status`.") from None
+            time.sleep(0.02)
+
+
+def _leave_on_signals(daemon: Daemon) -> None:
+    def leave(*_: object) -> None:
+        daemon.is_leaving = True
+
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake)
+    daemon.events.watch(woken, lambda: None)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, leave)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the configuration is read again whenever it changes
+
+
+def _report_ready(home: Home) -> None:
+    from gpuvalet.daemon.launch import READY
+
+    with contextlib.suppress(OSError):
+        if os.path.getsize(home.daemon_log) > _MAX_LOG_BYTES:
+            os.replace(home.daemon_log, f"{home.daemon_log}.1")
+    with contextlib.suppress(OSError):
+        os.write(2, f"{READY}\n".encode())
+    try:
+        output = os.open(home.daemon_log, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    except OSError:
+        output = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)

@@ -1,0 +1,256 @@
+"""The socket. It reads requests and writes replies without ever blocking, and bounds what one user can cost."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+
+from gpuvalet.daemon import wire
+from gpuvalet.daemon.events import READABLE, WRITABLE, Events
+from gpuvalet.daemon.log import log, log_bug
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.records import Record
+from gpuvalet.probe.identity import identify
+
+REQUEST_S = 10  # to send a whole request
+UNREAD_S = 60  # to take a reply, once it is waiting
+CONNECTIONS_A_USER = 512
+BUFFERED_BYTES_A_USER = 2 * wire.MAX_REQUEST_BYTES
+MAX_JSON_ITEMS = 1_500_000
+# A user may take this share of the daemon's time, after a burst. Every request costs at least a little.
+TIME_SHARE, BURST_S, LEAST_COST_S = 0.4, 5.0, 0.002
+
+# A handler yields a reply to send it, None to sleep until something happens, or AGAIN to let others have a turn.
+AGAIN: Record = {}
+Replies = Generator[Record | None, None, Record]
+
+
+@dataclass(frozen=True)
+class Peer:
+    uid: int
+    gid: int
+    process: ProcessId | None  # None across PID namespaces
+
+
+@dataclass
+class _Allowance:
+    connections: int = 0
+    buffered_bytes: int = 0
+    seconds: float = BURST_S
+    as_of: float = field(default_factory=time.monotonic)
+
+    def spend(self, seconds: float) -> bool:
+        now = time.monotonic()
+        self.seconds = min(self.seconds + (now - self.as_of) * TIME_SHARE, BURST_S) - seconds
+        self.as_of = now
+        return self.seconds > 0
+
+
+@dataclass(eq=False)
+class _Connection:
+    socket: socket.socket
+    peer: Peer
+    allowance: _Allowance
+    deadline: float | None
+    received: bytearray = field(default_factory=bytearray)
+    is_complete: bool = False
+    replies: Replies | None = None
+    unsent: deque[tuple[memoryview, int | None]] = field(default_factory=deque)
+    is_answered: bool = False
+
+
+class Server:
+    def __init__(self, path: str, mode: int, events: Events, handle: Callable[[Peer, Record], Replies]) -> None:
+        self._path, self._mode, self._events, self._handle = path, mode, events, handle
+        self._connections: dict[_Connection, None] = {}
+        self._allowances: dict[int, _Allowance] = {}
+        self._deaf_until = 0.0
+        self._listen()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._connections
+
+    def _listen(self) -> None:
+        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        # Renamed into place, so that the path never vanishes: clients take its absence for personal mode.
+        draft = f"{self._path}.new"
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+        wire.at_address(draft, self._listener.bind)
+        os.chmod(draft, self._mode)
+        self._listener.listen(1024)
+        os.rename(draft, self._path)
+        self._events.watch(self._listener.fileno(), self._accept)
+
+    def mend(self) -> None:
+        """Listen again if somebody has removed the socket."""
+        if not os.path.exists(self._path):
+            self._events.forget(self._listener.fileno())
+            self._listener.close()
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            self._listen()
+
+    def close(self) -> None:
+        self._listener.close()
+        for connection in list(self._connections):
+            self._drop(connection)
+
+    def step(self) -> None:
+        """Give each request a turn."""
+        now = time.monotonic()
+        if self._deaf_until and now > self._deaf_until:
+            self._deaf_until = 0.0
+            self._events.watch(self._listener.fileno(), self._accept)
+        for connection in list(self._connections):
+            if connection.deadline is not None and now > connection.deadline:
+                if not connection.is_complete:
+                    self._refuse(connection, BadInput(f"no whole request came within {REQUEST_S} s."))
+                self._drop(connection)
+            elif connection.is_complete and not connection.unsent and not connection.is_answered:
+                began = time.monotonic()
+                if self._advance(connection):
+                    connection.allowance.spend(time.monotonic() - began)
+            if connection.deadline is not None:
+                self._events.wake_in(connection.deadline - now)
+
+    def _accept(self) -> None:
+        for _ in range(64):
+            try:
+                accepted, _address = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:  # out of descriptors, most likely
+                log(f"cannot accept a connection: {error}")
+                self._events.forget(self._listener.fileno())
+                self._deaf_until = time.monotonic() + 0.5
+                self._events.wake_in(0.6)
+                return
+            accepted.setblocking(False)
+            pid, uid, gid = wire.peer_of(accepted)
+            allowance = self._allowances.setdefault(uid, _Allowance())
+            connection = _Connection(accepted, Peer(uid, gid, identify(pid)), allowance, time.monotonic() + REQUEST_S)
+            self._connections[connection] = None
+            allowance.connections += 1
+            if uid != os.geteuid() and (allowance.connections > CONNECTIONS_A_USER or not allowance.spend(0)):
+                self._refuse(
+                    connection, Failure("you are asking the daemon too much at once.", "Slow down."), busy=True
+                )
+            else:
+                allowance.spend(LEAST_COST_S)
+                self._on_ready(connection)
+
+    def _on_ready(self, connection: _Connection) -> None:
+        if connection.unsent:
+            return self._flush(connection)
+        try:
+            chunk = connection.socket.recv(1 << 20)
+        except BlockingIOError:
+            return self._await(connection, READABLE)
+        except OSError:
+            chunk = b""
+        if not chunk or connection.is_complete:  # it hung up, or talks on after its request
+            return self._drop(connection)
+        connection.received += chunk
+        connection.allowance.buffered_bytes += len(chunk)
+        if len(connection.received) > wire.MAX_REQUEST_BYTES:
+            return self._refuse(connection, BadInput(f"a request may have {wire.MAX_REQUEST_BYTES >> 20} MiB at most."))
+        if connection.allowance.buffered_bytes > BUFFERED_BYTES_A_USER:
+            return self._refuse(connection, Failure("you are sending too much at once.", "Slow down."), busy=True)
+        if b"\n" in chunk:
+            connection.is_complete, connection.deadline = True, None
+        return self._await(connection, READABLE)
+
+    def _advance(self, connection: _Connection) -> bool:
+        """Run the request up to its next pause. False when it only went back to sleep."""
+        is_first = connection.replies is None
+        try:
+            if connection.replies is None:
+                if connection.peer.uid != os.geteuid() and not connection.allowance.spend(0):
+                    self._events.wake_in(0.1)
+                    return False
+                connection.replies = self._handle(connection.peer, _parse(connection.received))
+            reply = next(connection.replies)
+        except StopIteration as end:
+            connection.is_answered = True
+            self._send(connection, {"done": True, **end.value})
+        except Failure as failure:
+            self._refuse(connection, failure)
+        except Exception:
+            log_bug("a request")
+            self._refuse(connection, Failure("the daemon met an internal error.", "Its log has the details."))
+        else:
+            if reply is None:
+                return is_first
+            if reply is not AGAIN:
+                self._send(connection, {**reply, "more": True})
+            self._events.wake_in(0)
+        return True
+
+    def _refuse(self, connection: _Connection, failure: Failure, *, busy: bool = False) -> None:
+        connection.is_complete = connection.is_answered = True
+        error = {"error": failure.cause, "advice": failure.advice, "exit_code": failure.exit_code, "busy": busy}
+        self._send(connection, error)
+
+    def _send(self, connection: _Connection, reply: Record) -> None:
+        """A descriptor in the reply is the server's to close."""
+        fd = reply.get("fd")
+        connection.unsent.append((memoryview(wire.encode(reply if fd is None else {**reply, "fd": True})), fd))
+        self._flush(connection)
+
+    def _flush(self, connection: _Connection) -> None:
+        while connection.unsent:
+            data, fd = connection.unsent[0]
+            rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fd.to_bytes(4, sys.byteorder))]
+            try:
+                sent = connection.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                connection.deadline = time.monotonic() + UNREAD_S
+                return self._await(connection, WRITABLE)
+            except OSError:
+                return self._drop(connection)
+            if fd is not None:
+                os.close(fd)
+            connection.unsent.popleft()
+            if sent < len(data):
+                connection.unsent.appendleft((data[sent:], None))
+        connection.deadline = None
+        return self._drop(connection) if connection.is_answered else self._await(connection, READABLE)
+
+    def _await(self, connection: _Connection, mask: int) -> None:
+        self._events.watch(connection.socket.fileno(), lambda: self._on_ready(connection), mask)
+
+    def _drop(self, connection: _Connection) -> None:
+        if connection not in self._connections:
+            return
+        del self._connections[connection]
+        connection.allowance.connections -= 1
+        connection.allowance.buffered_bytes -= len(connection.received)
+        if connection.replies:
+            connection.replies.close()
+        for _, fd in connection.unsent:
+            if fd is not None:
+                os.close(fd)
+        self._events.forget(connection.socket.fileno())
+        connection.socket.close()
+
+
+def _parse(data: bytearray) -> Record:
+    # Counted first, because a small text can stand for a great many objects.
+    if data.count(b",") + data.count(b"[") + data.count(b"{") > MAX_JSON_ITEMS:
+        raise BadInput(f"a request may hold {MAX_JSON_ITEMS:,} items at most.", "Submit it in parts.")
+    try:
+        request = json.loads(data)
+    except (ValueError, RecursionError):
+        request = None
+    if not isinstance(request, dict):
+        raise BadInput("a request is one line of JSON, an object.")
+    return request

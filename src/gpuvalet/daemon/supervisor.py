@@ -1,0 +1,225 @@
+"""Follow each running job to its end.
+
+There is no separate recovery code. Whether a job began a moment ago or before the last crash, `_examine` asks the
+same two witnesses, its run file and /proc, and does what follows from their answers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.ledger import Change, Ledger
+from gpuvalet.daemon.spawning import Spawner
+from gpuvalet.model.config import Config
+from gpuvalet.model.job import ADOPTED, BATCH, FOREGROUND, Job
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.run_record import RunRecord
+from gpuvalet.policy import outcome
+from gpuvalet.probe import host
+from gpuvalet.probe.identity import living
+from gpuvalet.runtime import confine, run_file, signals, tree
+from gpuvalet.runtime.environment import job_environment
+from gpuvalet.settings.home import Home
+from gpuvalet.store import jobs
+
+_START_S = 15.0  # for a keeper to appear, before its start is called off
+_KEEPERS_TURN_S = 2.0  # a keeper enforces limits itself; the daemon steps in this much later
+_UNWATCHED_S = 0.5  # between looks at a job that no pidfd covers
+_BACK_OFF_S = 1.0
+_MOST_PIDFDS = 4  # a job; its end needs the end of them all
+
+
+@dataclass
+class _Watch:
+    look_at: float = 0.0
+    start_by: float = 0.0
+    kill_at: float | None = None
+    pidfds: dict[ProcessId, int] = field(default_factory=dict)
+    members: list[ProcessId] = field(default_factory=list)
+    terminated: bool = False
+
+
+class Supervisor:
+    def __init__(self, home: Home, ledger: Ledger, events: Events, clock: Callable[[], float]) -> None:
+        self._home, self._ledger, self._events, self._clock = home, ledger, events, clock
+        self._watches: dict[int, _Watch] = {}
+        self.spawner = Spawner(events, self._on_keeper_report, self._on_spawner_lost)
+        self.no_starts_until = 0.0
+
+    def run_file_of(self, job: Job) -> str:
+        return run_file.path_of(self._home.runs, job.id, job.attempt)
+
+    def log_of(self, job_id: int) -> str:
+        return f"{self._home.logs}/{job_id}.log"
+
+    @staticmethod
+    def scope_of(job: Job) -> str:
+        return f"gpuvalet-{job.id}-{job.attempt}-{os.urandom(3).hex()}"
+
+    def launch(self, job: Job, config: Config) -> None:
+        """Call once the start is committed."""
+        if job.kind != BATCH or not (found := jobs.launch_of(self._ledger.database, job.id)):
+            return
+        argv, launch = found
+        self._watches[job.id] = _Watch(look_at=time.monotonic() + _START_S, start_by=time.monotonic() + _START_S)
+        notes = [f"attempt {job.retried + 1} of {job.request.retries + 1}"] if job.retried else []
+        notes += [f"running on the CPU: {job.reason.text}"] if job.reason else []
+        self.spawner.order(
+            {
+                **launch,
+                "job": job.id,
+                "uid": job.uid,
+                "argv": argv,
+                "environment": job_environment(job, launch["environment"]),
+                "log": self.log_of(job.id),
+                "run_file": self.run_file_of(job),
+                "scope": self.scope_of(job),
+                "preface": "; ".join(notes),
+                "time_s": job.request.time_s,
+                "grace_s": config.grace_s,
+                "cpus": job.request.cpus,
+                "ram_mib": job.request.ram_mib,
+            }
+        )
+
+    def look_at(self, job_id: int) -> None:
+        if watch := self._watches.get(job_id):
+            watch.look_at = 0.0
+        self._events.wake_in(0)
+
+    def step(self, config: Config) -> list[Job]:
+        """Returns the jobs that have just stopped running, as they were while they ran."""
+        now = time.monotonic()
+        endings = []
+        for job in list(self._ledger.running.values()):
+            watch = self._watches.setdefault(job.id, _Watch())
+            if watch.look_at <= now:
+                watch.look_at = now + _BACK_OFF_S  # stands if what follows fails
+                if ended := self._examine(job, watch, config):
+                    endings.append((self._ledger.running[job.id], ended))
+            self._events.wake_in(watch.look_at - now)
+        self._ledger.commit([self._ending(ended) for _, ended in reversed(endings)])
+        for job, ended in endings:
+            self._cover(self._watches.pop(job.id), [])
+            confine.remove(job.cgroups)
+            if ended.started is not None or ended.retried > job.retried:  # a start that was called off stays barred
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(self.run_file_of(job))
+        self.spawner.tidy(is_needed=bool(self._ledger.queue) or any(w.start_by > now for w in self._watches.values()))
+        return [job for job, _ in endings]
+
+    def _ending(self, job: Job) -> Change:
+        size = 0
+        with contextlib.suppress(OSError):
+            size = os.stat(self.log_of(job.id)).st_blocks * 512
+        return Change(job, job.state if job.finished else "requeue", log_bytes=size)
+
+    def _examine(self, job: Job, watch: _Watch, config: Config) -> Job | None:
+        """Returns the job as it is to be, once it no longer runs."""
+        path = self.run_file_of(job)
+        if job.boot_id != host.boot_id():  # a file that is missing now may have been lost with the power
+            return outcome.conclude(
+                job, run_file.read(path) or RunRecord(), self._clock(), rebooted=True, out_of_ram=False
+            )
+        if job.kind == BATCH and job.leader is None:
+            record = run_file.read(path)
+            if record is None and time.monotonic() < watch.start_by:
+                watch.look_at = watch.start_by
+                return None
+            record = record or (None if run_file.forestall(path) else run_file.read(path)) or RunRecord()
+            if record.leader is None and living(record.keeper):
+                watch.look_at = time.monotonic() + 0.05
+                return None
+            record = run_file.read(path) or record  # the keeper may have written on since
+            if record.leader is None:
+                self.no_starts_until = time.monotonic() + (_BACK_OFF_S if watch.start_by else 0)
+                return outcome.never_started(job, self._clock())
+            job, watch.start_by = replace(job, keeper=record.keeper, leader=record.leader, cgroups=record.cgroups), 0.0
+            self._ledger.note(job)
+
+        if job.keeper and (keeper := living(job.keeper)):
+            has_leader = living(job.leader)
+            if keeper.state == "T" and (job.kind == BATCH or (job.leader and not has_leader)):
+                signals.send(job.keeper, signal.SIGCONT)  # or the GPU would stay held until somebody types `fg`
+            watched = [job.keeper, *([job.leader] if job.leader and has_leader and job.kind == FOREGROUND else [])]
+        else:
+            record = run_file.read(path) or RunRecord()  # read after the keeper's end, so it is whole
+            watch.members = watched = [] if record.swept else self._members(job, watch)
+            if not watched:
+                out_of_ram = confine.ran_out_of_ram(job.cgroups)
+                return outcome.conclude(job, record, self._clock(), rebooted=False, out_of_ram=out_of_ram)
+        pause_s = config.sampling_interval_s
+        if not self._cover(watch, watched[:_MOST_PIDFDS]):  # one has just ended, or this kernel has no pidfds
+            pause_s = min(pause_s, _UNWATCHED_S) if all(map(living, watched)) else 0
+        watch.look_at = time.monotonic() + min(pause_s, self._enforce(job, watch, config))
+        return None
+
+    def _enforce(self, job: Job, watch: _Watch, config: Config) -> float:
+        """Carry out a stop that is due. Returns the seconds until there is more to do."""
+        keepers_turn_s = 0.0 if watch.members else _KEEPERS_TURN_S
+        if not outcome.is_being_stopped(job):
+            began_s = job.started_uptime_s or 0
+            left_s = began_s + (job.request.time_s or math.inf) + keepers_turn_s - host.uptime_s()
+            if left_s > 0:
+                return left_s
+            self._ledger.commit([Change(replace(job, reason=outcome.time_is_up(job)), "stop")])
+        if watch.kill_at is None:
+            watch.kill_at = time.monotonic() + config.grace_s + keepers_turn_s
+            if job.keeper and not watch.members:
+                signals.send(job.keeper, signals.STOP_JOB, signal.SIGCONT)
+        if time.monotonic() >= watch.kill_at:
+            members = self._members(job, watch)
+            others = [member for member in members if member != job.keeper]
+            _signal_all(others or members, signal.SIGKILL)  # the keeper last, so that it can record the exit code
+            return _UNWATCHED_S
+        if watch.members and not watch.terminated:
+            watch.terminated = True
+            _signal_all(watch.members, signal.SIGTERM, signal.SIGCONT)
+        return watch.kill_at - time.monotonic()
+
+    def _members(self, job: Job, watch: _Watch) -> list[ProcessId]:
+        known = [process for process in (job.keeper, job.leader, *watch.members) if process]
+        first_ticks = min((process.start_ticks for process in known), default=0)
+        return tree.members(set(known), job.uid, None if job.kind == ADOPTED else job.marker, first_ticks)
+
+    def _cover(self, watch: _Watch, processes: list[ProcessId]) -> bool:
+        """Have the end of any of these processes wake the daemon. False if one of them cannot be watched."""
+        for process in watch.pidfds.keys() - set(processes):
+            self._unwatch(watch, process)
+        for process in processes:
+            if process not in watch.pidfds and (fd := signals.open_pidfd(process)) is not None:
+                watch.pidfds[process] = fd
+                self._events.watch(fd, partial(self._on_exit, watch, process))
+        return len(watch.pidfds) == len(processes)
+
+    def _on_exit(self, watch: _Watch, process: ProcessId) -> None:
+        self._unwatch(watch, process)
+        watch.look_at = 0.0
+
+    def _unwatch(self, watch: _Watch, process: ProcessId) -> None:
+        fd = watch.pidfds.pop(process)
+        self._events.forget(fd)
+        os.close(fd)
+
+    def _on_keeper_report(self, job_id: int) -> None:
+        if (watch := self._watches.get(job_id)) and watch.start_by:
+            watch.start_by = time.monotonic()
+        self.look_at(job_id)
+
+    def _on_spawner_lost(self) -> None:
+        for watch in self._watches.values():
+            if watch.start_by:
+                watch.look_at = watch.start_by = time.monotonic() + _BACK_OFF_S
+
+
+def _signal_all(processes: Iterable[ProcessId], *numbers: int) -> None:
+    for process in processes:
+        signals.send(process, *numbers)

@@ -1,0 +1,44 @@
+"""The socket's protocol: one request a connection and any number of replies, each a line of JSON.
+
+A reply with "more" is followed by another, one with "fd" comes with a file descriptor, and one with "error" ends
+the exchange. Both sides ignore keys that they do not know.
+"""
+
+import _socket  # the `socket` module would add a tenth to the time of `gpu submit`
+import json
+import os
+import sys
+from collections.abc import Callable
+
+MAX_REQUEST_BYTES = 16 * 1024 * 1024
+MAX_JOBS_A_SUBMISSION = 50_000
+_MAX_ADDRESS_BYTES = 100
+
+
+def encode(message: object) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+def portable(word: str) -> str:
+    """An argument, path or variable in a form that gives the same bytes back, whatever the locales of the two ends."""
+    return word if word.isascii() else os.fsencode(word).decode("utf-8", "surrogateescape")
+
+
+def at_address(path: str, bind_or_connect: Callable[[str], None]) -> None:
+    """A socket's address is limited to 107 bytes; a longer path is reached through its folder's descriptor."""
+    if len(os.fsencode(path)) <= _MAX_ADDRESS_BYTES:
+        bind_or_connect(path)
+        return
+    folder, name = os.path.split(path)
+    fd = os.open(folder, os.O_PATH)
+    try:
+        bind_or_connect(f"/proc/self/fd/{fd}/{name}")
+    finally:
+        os.close(fd)
+
+
+def peer_of(connection: _socket.socket) -> tuple[int, int, int]:
+    """The other end's PID, uid and gid, as the kernel vouches for them."""
+    data = connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+    pid, uid, gid = (int.from_bytes(data[at : at + 4], sys.byteorder) for at in (0, 4, 8))
+    return pid, uid, gid

@@ -1,0 +1,62 @@
+"""What the demo says and types."""
+
+from gpuvalet.demo.stage import GPUS, Stage
+
+
+def tour(stage: Stage) -> None:
+    stage.narrate(f"The {GPUS} GPUs here are SIMULATED. The commands, the daemon and the processes are real.")
+    _set_the_scene(stage)
+    _running(stage)
+    _queueing(stage)
+    _booking(stage)
+    stage.narrate("That is the tour. `gpu demo --shell` lets you try things yourself; `gpu --help` lists them.")
+
+
+def explore(stage: Stage) -> None:
+    _set_the_scene(stage)
+    stage.narrate(
+        f"The {GPUS} GPUs in this shell are SIMULATED. Try `gpu`, and `gpu run -- python train.py`;\n"
+        "train.py and eval.py take --gib and --seconds. `exit` ends it all."
+    )
+    stage.open_shell()
+
+
+def _set_the_scene(stage: Stage) -> None:
+    stage.start_bystander("finetune.py", 0)
+    stage.start_bystander("ipykernel_launcher.py", 1, JPY_SESSION_NAME="week3/cnn.ipynb")
+
+
+def _running(stage: Stage) -> None:
+    stage.narrate("Who holds what? A fine-tune is at work, and a forgotten notebook sits on GPU 1.")
+    stage.type("gpu")
+    stage.narrate("Run on a free GPU. Inside, it is always cuda:0.")
+    stage.type("gpu run -- python train.py")
+    stage.narrate("Say how much memory you need, and it shares: here beside the notebook.")
+    stage.type("gpu run --mem 5G -- python eval.py")
+    stage.narrate("What can never fit is refused at once. What does not fit now waits, unless you say not to.")
+    stage.type("gpu run --mem 30G -- python train.py", expect=1)
+    stage.type("gpu run --gpus 3 --no-wait -- python train.py", expect=1)
+    stage.type("gpu run --gpus 3 --cpu-fallback -- python eval.py")
+
+
+def _queueing(stage: Stage) -> None:
+    stage.narrate("Queue a sweep, and a job that needs its results. They outlive your login.")
+    stage.type(
+        "gpu submit --name sweep --time 10m --each lr=1e-3,1e-4 --each seed=1..2 -- \\\n"
+        "    python train.py --lr {lr} --seed {seed} --seconds 2"
+    )
+    stage.type("gpu submit --name report --after sweep -- python eval.py")
+    stage.narrate("Each waiting job says why, and when it should start.")
+    stage.type("gpu jobs sweep report")
+    stage.narrate("Kill the daemon. The jobs go on, and the next command brings it back with the queue intact.")
+    stage.type("kill -9 $(gpu daemon status --json | sed -n 's/.*\"pid\": \\([0-9]*\\).*/\\1/p')")
+    stage.type("gpu logs -f sweep")
+    stage.type("gpu wait --all")
+    stage.narrate("A finished job shows what it really used, so the next request can be right.")
+    stage.type("gpu jobs sweep report")
+
+
+def _booking(stage: Stage) -> None:
+    stage.narrate("Book a GPU for interactive work. The queue keeps other people's jobs off it.")
+    stage.type("gpu book --for 2h --exports")
+    stage.type("gpu")

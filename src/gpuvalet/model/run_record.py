@@ -1,0 +1,18 @@
+"""What a keeper has written down about one attempt at a job."""
+
+from typing import NamedTuple
+
+from gpuvalet.model.process_id import ProcessId
+
+# How the command came to end.
+EXITED, TIME_LIMIT, STOPPED, TERMINATED, CANNOT_START = "exited", "time_limit", "stopped", "terminated", "cannot_start"
+
+
+class RunRecord(NamedTuple):
+    keeper: ProcessId | None = None
+    leader: ProcessId | None = None
+    cgroups: tuple[str, ...] = ()
+    exit_code: int | None = None
+    how: str | None = None
+    ended: float | None = None
+    swept: bool = False  # the keeper has seen the whole tree end

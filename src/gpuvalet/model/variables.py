@@ -1,0 +1,4 @@
+"""The environment variables that a job is given, to know itself by and to be known by."""
+
+JOB_ID = "GPUVALET_JOB_ID"
+JOB_MARKER = "GPUVALET_JOB_MARKER"

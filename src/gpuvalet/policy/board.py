@@ -1,0 +1,172 @@
+"""What room there is, as one plan sees it: the driver's figures, less what has been promised."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from gpuvalet.model.config import Config
+from gpuvalet.model.job import Booking, Grant, Job, Request
+from gpuvalet.model.snapshot import Gpu, Snapshot
+from gpuvalet.policy import occupancy
+
+_RESIDUE_MIB = 32  # an empty card shows a few MiB, and 100% must still fit
+_LEAST_CPU_SLOTS = 8
+
+
+@dataclass
+class Room:
+    """One GPU or MIG instance."""
+
+    device: Gpu
+    closed: str | None  # why no job may be put here
+    capacity_mib: int | None  # the most that a job can ever have
+    available_mib: int
+    has_outsiders: bool  # work that is no job's, with no known end
+    has_desktop: bool
+    tenants: tuple[tuple[Job, Grant], ...]
+    bookings: Sequence[Booking]
+
+    def need_mib(self, request: Request) -> int | None:
+        if request.memory_pct is not None:
+            return max(int(((self.capacity_mib or 0) - _RESIDUE_MIB) * request.memory_pct / 100), 1)
+        return request.memory_mib
+
+    def suits(self, request: Request) -> bool:
+        """Whether it is the kind of device asked for. CUDA gives a process at most one MIG instance."""
+        if request.gpus > 1 and self.device.mig is not None:
+            return False
+        return not request.gpu_ids or any(map(self.is_called, request.gpu_ids))
+
+    def is_called(self, name: str) -> bool:
+        return self.device.is_called(name) or name == str(self.device.index)
+
+    def has_room(self, request: Request) -> bool:
+        if self.closed:
+            return False
+        if not request.shares or self.device.compute_mode == "exclusive":
+            if self.has_outsiders or self.tenants:
+                return False
+        elif any(grant.memory_mib is None for _, grant in self.tenants):
+            return False
+        return (self.need_mib(request) or 0) <= self.available_mib
+
+    def booking_against(self, user: str, start: float, end: float) -> Booking | None:
+        for booking in self.bookings:
+            if booking.user != user and booking.start <= end and start < booking.end:
+                return booking
+        return None
+
+    def used_by(self, job: Job) -> int:
+        return sum(process.memory_mib or 0 for process in self.device.processes or () if process.job == job.id)
+
+
+class Board:
+    """A planner's scratch copy; `place` and `remove` change it and nothing else."""
+
+    def __init__(self, rooms: list[Room], cpus: float, ram_mib: float) -> None:
+        self.rooms, self.cpus, self.ram_mib = rooms, cpus, ram_mib
+        self.free_cpus, self.free_ram_mib = cpus, ram_mib
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, config: Config, running: Iterable[Job], bookings: Sequence[Booking]) -> Board:
+        """The snapshot's processes must already be attributed to their jobs."""
+        running = list(running)
+        cards = {gpu.index: gpu for gpu in snapshot.gpus}
+        rooms = [_room(device, cards[device.index], config, running, bookings) for device in snapshot.devices]
+        board = cls(rooms, snapshot.cpus or math.inf, snapshot.ram_mib or math.inf)
+        for job in running:
+            board._take_host(job.request, 1)
+        return board
+
+    def copy(self) -> Board:
+        board = Board([replace(room) for room in self.rooms], self.cpus, self.ram_mib)
+        board.free_cpus, board.free_ram_mib = self.free_cpus, self.free_ram_mib
+        return board
+
+    def cpus_for(self, request: Request) -> float:
+        """Work with no GPU counts as one core unless it says, or a sweep of it would all start at once."""
+        if request.cpus is not None or request.gpus:
+            return request.cpus or 0
+        return min(self.cpus / _LEAST_CPU_SLOTS, 1)
+
+    def host_has_room(self, request: Request) -> bool:
+        cpus, ram_mib = self.cpus_for(request), request.ram_mib
+        return (not cpus or cpus <= self.free_cpus + 1e-9) and (not ram_mib or ram_mib <= self.free_ram_mib)
+
+    def devices_of(self, user: str) -> int:
+        return sum(any(job.user == user for job, _ in room.tenants) for room in self.rooms)
+
+    def place(self, job: Job, grants: Sequence[Grant]) -> None:
+        self._take_host(job.request, 1)
+        for room in self.rooms:
+            for grant in grants:
+                if grant.is_on(room.device):
+                    room.tenants += ((job, grant),)
+                    room.available_mib -= grant.memory_mib or 0
+
+    def remove(self, job: Job) -> None:
+        """As it will be once the job has ended."""
+        self._take_host(job.request, -1)
+        for room in self.rooms:
+            for tenant, grant in room.tenants:
+                if tenant.id == job.id:
+                    room.tenants = tuple(pair for pair in room.tenants if pair[0].id != job.id)
+                    room.available_mib += max(grant.memory_mib or 0, room.used_by(job))
+                    # Memory that cannot be traced, as in a container, is taken to go with the last tenant.
+                    if not room.tenants and not room.has_outsiders:
+                        room.available_mib = max(room.available_mib, _empty_mib(room))
+
+    def _take_host(self, request: Request, times: int) -> None:
+        self.free_cpus -= times * self.cpus_for(request)
+        self.free_ram_mib -= times * (request.ram_mib or 0)
+
+
+def _room(device: Gpu, card: Gpu, config: Config, running: Sequence[Job], bookings: Sequence[Booking]) -> Room:
+    tenants = tuple((job, grant) for job in running for grant in job.grants if grant.is_on(device))
+    own = {job.id for job, _ in tenants}
+    strangers = [process for process in occupancy.holders(device) if process.job not in own]
+    untraced = any(process.hidden or process.container for process in strangers) or occupancy.unexplained_mib(device)
+    traced = any(not (process.hidden or process.container) for process in strangers)
+    room = Room(
+        device=device,
+        closed=_closed(device, card, config),
+        capacity_mib=_capacity_mib(device),
+        available_mib=device.memory_free_mib or 0,
+        has_outsiders=traced or (bool(untraced) and not tenants),
+        has_desktop=occupancy.has_desktop(device),
+        tenants=tenants,
+        bookings=[booking for booking in bookings if booking.covers(device)],
+    )
+    for job, grant in tenants:  # a claim counts from the grant, before the job allocates
+        room.available_mib -= max((grant.memory_mib or 0) - room.used_by(job), 0)
+    return room
+
+
+def _closed(device: Gpu, card: Gpu, config: Config) -> str | None:
+    if any(device.is_called(name) or card.is_called(name) for name in config.excluded_gpus):
+        return "not in the pool"
+    if card.compute_mode == "prohibited":
+        return "in compute mode prohibited"
+    if card.failure or occupancy.state_of(device) == occupancy.UNKNOWN or device.memory_free_mib is None:
+        return f"unknown ({card.failure or device.failure or 'no memory reading'})"
+    if device.mig is not None and not device.uuid:
+        return "unknown (a MIG instance can be given only by its UUID)"
+    return None
+
+
+def _capacity_mib(device: Gpu) -> int | None:
+    if device.memory_total_mib is None:
+        return None
+    if device.reserve_in_used and not device.processes and not occupancy.is_taken(device):
+        return device.memory_free_mib
+    return device.memory_total_mib - (device.memory_reserved_mib or 0)
+
+
+def _empty_mib(room: Room) -> int:
+    if room.device.unified_memory:
+        return 0
+    return (room.capacity_mib or 0) - sum(
+        p.memory_mib or 0 for p in room.device.processes or () if occupancy.is_desktop(p)
+    )

@@ -1,0 +1,107 @@
+"""Run the planner forward in time: for start-time estimates, and to replay a trace."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gpuvalet.model.config import Config
+from gpuvalet.model.job import DONE, RUNNING, Job
+from gpuvalet.model.snapshot import Gpu, Snapshot
+from gpuvalet.policy.actions import Refuse, Start
+from gpuvalet.policy.history import gpus_held
+from gpuvalet.policy.plan import MAX_STARTS, plan
+from gpuvalet.policy.queue import Queue
+from gpuvalet.policy.state import State
+
+MAX_ESTIMATES = 64
+_MAX_LANE_VISITS = 3000  # bounds the work of one estimate, whatever the size of the queue
+
+
+def estimate_starts(snapshot: Snapshot, state: State, config: Config, now: float) -> dict[int, float]:
+    """When the next queued jobs should start, by id, if nothing more is submitted.
+
+    A job that waits on outside work, or on a job whose length nothing tells, is left out.
+    """
+    if state.paused or not state.lanes:
+        return {}
+    most_plans = min(max(_MAX_LANE_VISITS // len(state.lanes), 2), 2 * MAX_ESTIMATES)
+    queue = Queue.front_of(state.lanes, min(MAX_ESTIMATES, most_plans))
+    starts = {}
+    for job in play(snapshot, state, config, now, queue, most_plans=most_plans):
+        starts[job.id] = job.started or now
+        if len(starts) >= MAX_ESTIMATES:
+            break
+    return starts
+
+
+def play(
+    snapshot: Snapshot,
+    state: State,
+    config: Config,
+    now: float,
+    queue: Queue,
+    arrivals: Sequence[Job] = (),
+    most_plans: float = math.inf,
+) -> Iterator[Job]:
+    """Yield each job as it starts. `queue` is used up; `arrivals` join it in order, each when it is ready."""
+    history, coming = state.history.copy(), deque(arrivals)
+    running = {job.id: job for job in state.running}
+    ends: list[tuple[float, int]] = []
+    changes = sorted(moment for booking in state.bookings for moment in (booking.start, booking.end))
+
+    def expect_end(job: Job) -> None:
+        duration_s = history.duration_s(job)
+        if duration_s is not None and job.started is not None:
+            end = job.started + duration_s
+            if end >= now or job.request.time_s:  # one that has outlived a guess has no known end
+                heapq.heappush(ends, (max(end, now), job.id))
+
+    for job in running.values():
+        expect_end(job)
+    while (queue or coming) and most_plans > 0:
+        history.accrue(now, gpus_held(snapshot, running.values()))
+        while ends and ends[0][0] <= now:
+            ended = running.pop(heapq.heappop(ends)[1])
+            history.note_end(replace(ended, state=DONE, ended=now))
+            snapshot = _without(snapshot, ended)
+        while coming and (coming[0].ready or 0) <= now:
+            queue.add(coming.popleft())
+        then = replace(state, lanes=queue.lanes(), running=list(running.values()), history=history)
+        actions = plan(snapshot, then, config, now, explain=False) if queue else []
+        most_plans -= 1
+        for action in actions:
+            if isinstance(action, Start | Refuse):
+                queue.remove(action.job, now)
+            if isinstance(action, Start):
+                history.note_start(action, now)
+                job = running[action.job.id] = replace(action.job, state=RUNNING, started=now, grants=action.grants)
+                expect_end(job)
+                yield job
+        if sum(isinstance(action, Start) for action in actions) < MAX_STARTS:
+            moments = [moment for moment in changes if moment > now][:1] + [end for end, _ in ends[:1]]
+            moments += [coming[0].ready or now] if coming else []
+            if not moments:
+                return
+            now = min(moments)
+
+
+def _without(snapshot: Snapshot, job: Job) -> Snapshot:
+    def freed(gpu: Gpu) -> Gpu:
+        mib = sum(process.memory_mib or 0 for process in gpu.processes or () if process.job == job.id)
+        if gpu.processes is None or gpu.memory_used_mib is None or gpu.memory_free_mib is None:
+            return gpu
+        return replace(
+            gpu,
+            processes=tuple(process for process in gpu.processes if process.job != job.id),
+            memory_used_mib=gpu.memory_used_mib - mib,
+            memory_free_mib=gpu.memory_free_mib + mib,
+            instances=gpu.instances and tuple(map(freed, gpu.instances)),
+        )
+
+    if not any(process.job == job.id for gpu in snapshot.gpus for process in gpu.processes or ()):
+        return snapshot
+    return replace(snapshot, gpus=tuple(map(freed, snapshot.gpus)))

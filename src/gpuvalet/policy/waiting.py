@@ -1,0 +1,112 @@
+"""The words for why a job waits."""
+
+from collections.abc import Callable
+
+from gpuvalet.model.job import Job, Request
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.units import format_memory, listed, plural
+from gpuvalet.policy import occupancy
+from gpuvalet.policy.board import Board, Room
+
+PAUSED = Reason("paused", "the queue is paused", "An admin can `gpu resume` it.")
+SUSPENDED = Reason("suspended", "its `gpu run` is suspended", "Resume it with `fg`.")
+NOT_YET = Reason("at", "waiting for the time given with --at")
+DISK_FULL = Reason("disk_full", "the disk that holds the jobs' logs is full", "An admin has to free some space.")
+UNPLANNED = Reason("new", "waiting for its turn to be considered")
+_MOST_NAMED = 3
+
+
+def behind(first: Job, reason: Reason) -> Reason:
+    return Reason("behind", f"behind job {first.id}; {reason.text}", reason.advice)
+
+
+def held(by_owner: bool) -> Reason:
+    return Reason("held", "held" if by_owner else "held by an admin", "`gpu release` lets it start.")
+
+
+def after(unfinished: int, example: int) -> Reason:
+    more = f" and {unfinished - 1} more" if unfinished > 1 else ""
+    return Reason("after", f"waiting for job {example}{more} to succeed")
+
+
+def at_limit(job: Job, holds: int, most: int) -> Reason:
+    return Reason("limit", f"{job.user} holds {holds} of the {plural(most, 'GPU')} allowed at once")
+
+
+def for_host(request: Request, board: Board, kept_for: Job | None) -> Reason:
+    cpus = board.cpus_for(request)
+    if cpus > board.free_cpus + 1e-9:
+        asked = f"{request.cpus:g} CPU cores" if request.cpus else "a CPU core"
+        return Reason(
+            "cpus", f"waiting for {asked}: jobs have claimed {board.cpus - board.free_cpus:g} of {board.cpus:g}"
+        )
+    if (request.ram_mib or 0) > board.free_ram_mib:
+        left = format_memory(max(board.free_ram_mib, 0))
+        return Reason("ram", f"waiting for {format_memory(request.ram_mib)} of RAM: {left} is not claimed by jobs")
+    return Reason("kept", f"the free CPU cores or RAM are kept for job {kept_for and kept_for.id}, which goes first")
+
+
+def for_gpus(request: Request, board: Board, obstacle: Callable[[Room], str | None]) -> Reason:
+    """`obstacle` says what keeps the job from a GPU that does have room."""
+    by_cause: dict[str, list[Room]] = {}
+    suited = [room for room in board.rooms if room.suits(request)]
+    # Those nearest to having room are named first.
+    by_jobs_first = sorted(suited, key=lambda room: room.has_outsiders)
+    for room in sorted(suited, key=lambda room: -room.available_mib) if request.shares else by_jobs_first:
+        if cause := obstacle(room) if room.has_room(request) else _why_full(request, room):
+            by_cause.setdefault(cause, []).append(room)
+    parts = [f"{_labels(rooms)} {cause}" for cause, rooms in by_cause.items()]
+    if len(parts) > _MOST_NAMED:
+        others = sum(len(rooms) for rooms in list(by_cause.values())[_MOST_NAMED - 1 :])
+        parts[_MOST_NAMED - 1 :] = [f"{others} more have no room"]
+    roomiest = max((room.available_mib for room in suited if _is_shareable(room)), default=0)
+    could_share = not request.shares and request.gpus == 1 and roomiest >= 1024
+    advice = f"With --mem {roomiest // 1024}G or less it could share a GPU." if could_share else ""
+    return Reason("no_room", f"waiting for {_wanted(request)}: {'; '.join(parts) or 'no such GPU is there'}", advice)
+
+
+def gave_up(reason: Reason) -> Reason:
+    text = f"no room for {reason.text[12:]}" if reason.text.startswith("waiting for ") else reason.text
+    return Reason(reason.code, text.rstrip(".") + ".", reason.advice or "Leave out --no-wait to wait for it.")
+
+
+def _wanted(request: Request) -> str:
+    gpus = (
+        f"GPU {listed(request.gpu_ids)}"
+        if request.gpu_ids
+        else "a GPU"
+        if request.gpus == 1
+        else f"{request.gpus} GPUs"
+    )
+    if not request.shares:
+        return gpus
+    return f"{format_memory(request.memory_mib) if request.memory_mib else f'{request.memory_pct:g}%'} on {gpus}"
+
+
+def _labels(rooms: list[Room]) -> str:
+    if len(rooms) == 1:
+        return f"{rooms[0].device.label} is"
+    return f"GPUs {listed(sorted(room.device.label.removeprefix('GPU ') for room in rooms))} are"
+
+
+def _is_shareable(room: Room) -> bool:
+    is_in_use = room.has_outsiders or bool(room.tenants)
+    return is_in_use and room.has_room(Request(memory_mib=1))
+
+
+def _why_full(request: Request, room: Room) -> str:
+    if room.closed:
+        return room.closed
+    if request.shares and room.has_room(Request(memory_mib=1)):
+        return f"down to {format_memory(room.available_mib)} free"
+    names = [job.title for job, _ in room.tenants]
+    own = {job.id for job, _ in room.tenants}
+    for process in occupancy.holders(room.device):
+        if process.job not in own:
+            what = ", ".join(filter(None, (process.user, (process.command or "").partition(" ")[0][:40])))
+            names.append(f"PID {process.pid} ({what})" if what else f"PID {process.pid}")
+    if names:
+        return f"held by {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    if unexplained := occupancy.unexplained_mib(room.device):
+        return f"holding {format_memory(unexplained)} for no visible process"
+    return "full"

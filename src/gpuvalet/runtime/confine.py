@@ -1,0 +1,137 @@
+"""Hold a job to its --cpus and --ram with a control group, where one can be made.
+
+Under systemd that is a transient scope, since systemd owns the hierarchy. Elsewhere it is a group made directly
+below this process's own, in whichever version of cgroups has the controller.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpuvalet.probe import procfs
+
+MOUNT = "/sys/fs/cgroup"
+_PERIOD_US = 100_000
+_SYSTEMD_S = 2
+
+
+class Confined(NamedTuple):
+    folders: tuple[str, ...] = ()
+    shortfall: str | None = None
+
+
+def confine(pid: int, name: str, cpus: float | None, ram_mib: int | None) -> Confined:
+    """Move a process that has not yet begun its work into a new group called `name`."""
+    wanted = {controller: amount for controller, amount in (("cpu", cpus), ("memory", ram_mib)) if amount}
+    if not wanted:
+        return Confined()
+    if os.path.isdir("/run/systemd/system"):
+        folders = _in_scope(pid, name, wanted)
+    else:
+        folders = {controller: _in_own_group(pid, name, controller, amount) for controller, amount in wanted.items()}
+    missing = [{"cpu": "--cpus", "memory": "--ram"}[controller] for controller in wanted if not folders.get(controller)]
+    shortfall = f"no cgroup can be made here for {' and '.join(missing)}: scheduled, but not enforced"
+    return Confined(tuple({folder: None for folder in folders.values() if folder}), shortfall if missing else None)
+
+
+def ran_out_of_ram(folders: Iterable[str]) -> bool:
+    for folder in folders:
+        for name in ("memory.events", "memory.oom_control"):
+            with contextlib.suppress(OSError), open(f"{folder}/{name}") as file:
+                if any(line.startswith("oom_kill ") and line.split()[1] != "0" for line in file):
+                    return True
+    return False
+
+
+def remove(folders: Iterable[str]) -> None:
+    for folder in folders:
+        if not folder.endswith(".scope"):  # systemd removes its own
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+
+def _folder_of(pid: int | str, controller: str) -> tuple[str, int] | None:
+    """A process's group for a controller, and the version of cgroups that it is in."""
+    rows = [line.split(":", 2) for line in (procfs.read(pid, "cgroup") or b"").decode().splitlines()]
+    for _, controllers, path in rows:
+        if controller in controllers.split(","):
+            return f"{MOUNT}/{controller}{path}".rstrip("/"), 1
+    return next(((f"{MOUNT}{path}".rstrip("/"), 2) for _, controllers, path in rows if not controllers), None)
+
+
+def _settings(controller: str, version: int, amount: float) -> list[tuple[str, object]]:
+    """The limit itself, then one that keeps it from being dodged through swap, where the kernel counts swap."""
+    if controller == "cpu":
+        quota_us = max(round(amount * _PERIOD_US), 1000)
+        return [("cpu.cfs_quota_us", quota_us) if version == 1 else ("cpu.max", f"{quota_us} {_PERIOD_US}")]
+    size = int(amount) << 20
+    if version == 1:
+        return [("memory.limit_in_bytes", size), ("memory.memsw.limit_in_bytes", size)]
+    return [("memory.max", size), ("memory.swap.max", 0)]
+
+
+def _in_own_group(pid: int, name: str, controller: str, amount: float) -> str | None:
+    found = _folder_of("self", controller)
+    if found is None:
+        return None
+    parent, version = found
+    folder = f"{parent}/{name}"
+    (limit, value), *optional = _settings(controller, version, amount)
+    try:
+        if version == 2:
+            _write(f"{parent}/cgroup.subtree_control", f"+{controller}")
+        elif not os.path.exists(f"{parent}/cgroup.procs"):
+            return None
+        os.makedirs(folder, exist_ok=True)
+        _write(f"{folder}/{limit}", value)
+        for key, setting in optional:
+            with contextlib.suppress(OSError):
+                _write(f"{folder}/{key}", setting)
+        _write(f"{folder}/cgroup.procs", pid)
+    except OSError:
+        remove([folder])
+        return None
+    return folder
+
+
+def _in_scope(pid: int, name: str, wanted: dict[str, float]) -> dict[str, str | None]:
+    scope = f"{name}.scope"
+    properties = [["PIDs", "au", "1", str(pid)], ["CollectMode", "s", "inactive-or-failed"]]
+    if "cpu" in wanted:
+        properties.append(["CPUQuotaPerSecUSec", "t", str(round(wanted["cpu"] * 1e6))])
+    if "memory" in wanted:
+        properties += [["MemoryMax", "t", str(int(wanted["memory"]) << 20)], ["MemorySwapMax", "t", "0"]]
+    command = [
+        *("busctl", "--system" if os.geteuid() == 0 else "--user", f"--timeout={_SYSTEMD_S}", "--quiet", "call"),
+        *("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"),
+        *("StartTransientUnit", "ssa(sv)a(sa(sv))", scope, "fail", str(len(properties))),
+        *(word for words in properties for word in words),
+        "0",
+    ]
+    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+    bus = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
+    try:
+        if os.waitpid(os.posix_spawn("/usr/bin/busctl", command, bus, file_actions=quiet), 0)[1]:
+            return {}
+    except OSError:
+        return {}
+    deadline = time.monotonic() + _SYSTEMD_S
+    while scope.encode() not in (procfs.read(pid, "cgroup") or b"") and time.monotonic() < deadline:
+        time.sleep(0.005)  # systemd answers before it moves the process
+    folders: dict[str, str | None] = {}
+    for controller, amount in wanted.items():
+        # A user's manager accepts limits whose controller was not delegated to it.
+        folder, version = _folder_of(pid, controller) or ("", 2)
+        limit = _settings(controller, version, amount)[0][0]
+        folders[controller] = folder if folder.endswith(scope) and os.path.exists(f"{folder}/{limit}") else None
+    return folders
+
+
+def _write(path: str, value: object) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, str(value).encode())
+    finally:
+        os.close(fd)

@@ -1,0 +1,87 @@
+"""The keeper of a submitted job. It outlives the daemon, and under a root daemon it becomes the job's user."""
+
+import contextlib
+import os
+import pwd
+import resource
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.text import printable
+from gpuvalet.probe.identity import identify_own
+from gpuvalet.runtime import confine, program, run_file
+from gpuvalet.runtime.keeper import Keeper
+
+
+def keep_detached(order: dict[str, Any], tell_daemon: Callable[[], None]) -> None:
+    """Call in a fresh fork of the spawner. All imports are done: the job's user may not be able to read them."""
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    keeper = Keeper(_say, order["time_s"], order["grace_s"])  # first, since the daemon may ask it to stop at once
+    try:
+        become_user = _account(order["uid"], order["gid"])
+        _open_log(order["log"], order["uid"])
+        record = run_file.claim(order["run_file"], identify_own(os.getpid()))
+        if order["preface"]:
+            _say(order["preface"])
+        keeper.prepare(order["argv"], order["environment"], lambda: _set_up(order, become_user))
+        confined = confine.confine(keeper.leader, order["scope"], order["cpus"], order["ram_mib"])
+        if confined.shortfall:
+            _say(confined.shortfall)
+        run_file.note(record, "leader", *identify_own(keeper.leader), *confined.folders)
+    finally:
+        tell_daemon()
+    become_user()
+    keeper.keep(record)
+    keeper.sweep(record)
+
+
+def _account(uid: int, gid: int) -> Callable[[], None]:
+    """Look the user up now; the function that is returned only changes the ids."""
+    if uid == os.geteuid():
+        return lambda: None
+    try:
+        entry = pwd.getpwuid(uid)
+        groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+        gid = gid if gid in groups else entry.pw_gid
+    except KeyError:
+        groups = []
+
+    def become_user() -> None:
+        os.setgroups(groups)
+        os.setresgid(gid, gid, gid)
+        os.setresuid(uid, uid, uid)
+
+    return become_user
+
+
+def _open_log(path: str, uid: int) -> None:
+    log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    if uid != os.geteuid():
+        os.fchown(log, uid, -1)  # so that the job can open /dev/stdout, and its output counts toward its quota
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+
+
+def _set_up(order: dict[str, Any], become_user: Callable[[], None]) -> None:
+    os.setsid()
+    for kind, (soft, hard) in enumerate(order["limits"]):
+        try:
+            resource.setrlimit(kind, (soft, hard))
+        except (ValueError, OSError):  # above what this daemon may give
+            most = resource.getrlimit(kind)[1]
+            resource.setrlimit(kind, (most if soft < 0 or 0 <= most < soft else soft, most))
+    become_user()
+    os.umask(order["umask"])
+    try:
+        os.chdir(order["folder"])
+    except OSError as error:
+        raise Failure(f"cannot enter {order['folder']}: {error.strerror}.", "", program.NOT_EXECUTABLE) from None
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"gpu: {printable(text)}\n".encode())

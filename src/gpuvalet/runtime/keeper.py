@@ -1,0 +1,184 @@
+"""The keeper of one job: it starts the command, enforces its time limit, and ends what it leaves behind.
+
+It knows nothing of queues or GPUs. `gpu run` is the keeper of its own job; a submitted job has a detached one.
+"""
+
+import contextlib
+import ctypes
+import math
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.run_record import CANNOT_START, EXITED, STOPPED, TERMINATED, TIME_LIMIT
+from gpuvalet.model.units import format_duration, plural
+from gpuvalet.probe.identity import identity_of
+from gpuvalet.runtime import program, run_file, tree
+from gpuvalet.runtime.signals import STOP_JOB, send
+
+_PR_SET_CHILD_SUBREAPER = 36
+_ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
+_OTHERS = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH}
+_HANDLED = {signal.SIGCHLD, STOP_JOB, *_ENDING, *_JOB_CONTROL, *_OTHERS}
+
+_WARN_AT, _WARN_AT_MOST_S = 0.9, 600
+_LAST_WORDS_S = 0.2  # for a `tee` at the end of a pipe, which is about to end by itself
+_UNKILLABLE_S = 5
+_prctl = ctypes.CDLL(None).prctl
+
+
+class Keeper:
+    """`prepare` the command, tell the daemon of it, then `keep` it. Signals are blocked and taken one by one."""
+
+    def __init__(self, say: Callable[[str], None], time_s: float | None, grace_s: float) -> None:
+        self._say, self._time_s, self._grace_s = say, time_s, grace_s
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED) - {STOP_JOB}
+        self._how = EXITED
+        self._status: int | None = None
+        self._kill_at = math.inf
+        self._told: set[ProcessId] = set()
+        self.spared: set[ProcessId] = set()  # children of this process that are not the job's
+        self.leader = self._gate = self._start_failed = -1
+
+    def prepare(self, argv: Sequence[str], environment: Mapping[str, str], set_up: Callable[[], None]) -> None:
+        """Fork the command's process. It waits, and goes away unless `keep` lets it begin."""
+        on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored there would be no exit code
+        gate, self._gate = os.pipe()
+        self._start_failed, start_failed = os.pipe()
+        self.leader = os.fork()
+        if self.leader == 0:
+            exit_code = program.NOT_EXECUTABLE
+            try:
+                os.close(self._gate)
+                if os.read(gate, 1):
+                    set_up()
+                    _restore_signals(on_child == signal.SIG_IGN, self._mask)
+                    program.execute(argv, environment)
+            except Failure as failure:
+                exit_code = failure.exit_code
+                self._say(str(failure))
+            except Exception as error:
+                self._say(f"cannot start the command: {error}")
+            finally:
+                with contextlib.suppress(OSError):
+                    os.write(start_failed, b"!")
+                os._exit(exit_code)
+        os.close(gate)
+        os.close(start_failed)
+
+    def keep(
+        self,
+        record: int,
+        on_signal: Callable[[signal.struct_siginfo], None] | None = None,
+        on_leader_stop: Callable[[int], None] | None = None,
+    ) -> int:
+        """Returns the command's exit code, or minus the signal that ended it. `record` is the open run file."""
+        _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), *[ctypes.c_ulong(0)] * 3)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._gate, b"!")
+        os.close(self._gate)
+        self._watch(on_signal or self._end_on_signal, on_leader_stop)
+        status = self._status or 0
+        os.set_blocking(self._start_failed, False)
+        with contextlib.suppress(BlockingIOError):
+            self._how = CANNOT_START if os.read(self._start_failed, 1) else self._how
+        run_file.note_exit(record, status if status >= 0 else 128 - status, self._how)
+        return status
+
+    def sweep(self, record: int) -> None:
+        """End the processes that the command left behind."""
+        patience = time.monotonic() + _LAST_WORDS_S
+        while self._reap() and (left := tree.descendants(os.getpid(), self.spared)):
+            now = time.monotonic()
+            if now >= self._kill_at + _UNKILLABLE_S:
+                pids = ", ".join(str(stat.pid) for stat in left[:10])
+                self._say(
+                    f"cannot end PID {pids}: stuck in the kernel, or another user's. GPU memory there stays held."
+                )
+                break
+            if now >= self._kill_at:
+                self._kill()
+            elif self._kill_at < math.inf:
+                # Only new orphans: a child that a process starts as it shuts down is part of shutting down.
+                self._terminate([identity_of(stat) for stat in left if stat.parent == os.getpid()])
+            elif now >= patience:
+                self._say(f"ending {plural(len(left), 'process')} that the command left behind")
+                self._stop(self._how)
+            arrived = signal.sigtimedwait(_HANDLED, 0.05)
+            if arrived and arrived.si_signo == signal.SIGINT and self._kill_at < math.inf:
+                self._kill_at = min(self._kill_at, time.monotonic())
+        run_file.note_swept(record)
+
+    def _watch(self, on_signal: Callable[[signal.struct_siginfo], None], on_stop: Callable[[int], None] | None) -> None:
+        limit_s = self._time_s or math.inf
+        notice_s = min(limit_s * (1 - _WARN_AT), _WARN_AT_MOST_S)
+        time_up = time.monotonic() + limit_s
+        warn_at = time_up - notice_s
+        while self._reap(on_stop) and self._status is None:
+            now = time.monotonic()
+            if now >= self._kill_at:
+                self._kill()
+            elif now >= time_up and self._how == EXITED:
+                self._say(f"the time limit of {format_duration(limit_s)} is reached; stopping the job")
+                self._stop(TIME_LIMIT)
+            elif now >= warn_at and self._how == EXITED:
+                left = format_duration(max(notice_s, 1))
+                self._say(f"{left} left of the time limit of {format_duration(limit_s)}; then the job gets SIGTERM")
+                warn_at = math.inf
+            due = min(warn_at, time_up) if self._how == EXITED else self._kill_at
+            arrived = signal.sigtimedwait(_HANDLED, min(due - now, 3600) if due > now else 0.05)
+            if arrived is None or arrived.si_signo == signal.SIGCHLD:
+                continue
+            if arrived.si_signo != STOP_JOB:
+                on_signal(arrived)
+            elif self._how == EXITED and time.monotonic() < time_up:
+                self._say("the job was cancelled; stopping it")
+                self._stop(STOPPED)
+
+    def _end_on_signal(self, arrived: signal.struct_siginfo) -> None:
+        if arrived.si_signo in _ENDING and self._how == EXITED:
+            self._stop(TERMINATED)
+
+    def _reap(self, on_stop: Callable[[int], None] | None = None) -> bool:
+        """Collect the children that have ended. False when there is none left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self.leader and self._status is None:
+                if not os.WIFSTOPPED(status):
+                    self._status = os.waitstatus_to_exitcode(status)
+                elif on_stop and self._how == EXITED:
+                    on_stop(os.WSTOPSIG(status))
+
+    def _stop(self, how: str) -> None:
+        self._how, self._kill_at = how, time.monotonic() + self._grace_s
+        self._terminate(list(map(identity_of, tree.descendants(os.getpid(), self.spared))))
+
+    def _terminate(self, processes: Sequence[ProcessId]) -> None:
+        for process in processes:
+            if process not in self._told:
+                self._told.add(process)
+                send(process, signal.SIGTERM, signal.SIGCONT)
+
+    def _kill(self) -> None:
+        for stat in tree.descendants(os.getpid(), self.spared):
+            send(identity_of(stat), signal.SIGKILL)
+
+
+def _restore_signals(ignore_children: bool, mask: set[int]) -> None:
+    """Undo what Python and the keeper set, so that the command starts as it would from the shell."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if ignore_children:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,109 @@
+"""Make `gpu run` transparent to signals: the command gets each one once, and Ctrl-Z stops both.
+
+The command stays in the keeper's process group, so pipelines and the terminal work as they do without it. A signal
+sent to that group has already reached the command; one sent to the keeper alone has not. The kernel does not say
+which it was, so a witness in the group, with every signal blocked, shows whether it got one too.
+"""
+
+import contextlib
+import os
+import signal
+import time
+
+from gpuvalet.probe import procfs
+from gpuvalet.probe.identity import identify
+from gpuvalet.runtime.keeper import Keeper
+from gpuvalet.runtime.signals import foreground_group, send
+
+_SI_KERNEL = 0x80
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH)
+_FOR_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
+_GROUP_DELIVERY_S = 0.005
+
+
+class Relay:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._lifeline = os.pipe()  # the witness reads it, and so ends when the keeper does, however that is
+        self._witness = self._new_witness()
+        self._witnessed: set[int] = set()
+        self._was_told_to_stop = self._lent_terminal = False
+
+    def on_signal(self, arrived: signal.struct_siginfo) -> None:
+        number, leader = arrived.si_signo, self._keeper.leader
+        if number in (signal.SIGTSTP, signal.SIGCONT):
+            self._was_told_to_stop = number == signal.SIGTSTP
+        to_group = self._went_to_group(number) or (arrived.si_code == _SI_KERNEL and number in _FROM_THE_KEYBOARD)
+        # The leader is an unreaped child, so its PID and its group's cannot have been reused.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            group = os.getpgid(leader)
+            if not to_group:
+                os.kill(leader, number)
+            elif group == leader:  # it made a group of its own, as `timeout` does
+                os.killpg(group, number)
+
+    def on_leader_stop(self, number: int) -> None:
+        leader = self._keeper.leader
+        if number in _FOR_THE_TERMINAL and os.getpgid(leader) == leader and foreground_group() == os.getpgrp():
+            self._lent_terminal = True
+            foreground_group(give_to=leader)
+            os.killpg(leader, signal.SIGCONT)
+        elif number != signal.SIGSTOP or self._was_told_to_stop or signal.SIGTSTP in signal.sigpending():
+            # Not for a bare SIGSTOP: whoever sent that will continue the command and not us.
+            self._take_terminal_back()
+            self._stop_too(signal.SIGTSTP if number == signal.SIGSTOP else number)
+
+    def close(self) -> None:
+        self._take_terminal_back()
+        self._dismiss(self._witness)
+
+    def _stop_too(self, number: int) -> None:
+        signal.raise_signal(number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+        self._went_to_group(number)  # spent
+
+    def _take_terminal_back(self) -> None:
+        if self._lent_terminal and foreground_group() == self._keeper.leader:
+            foreground_group(give_to=os.getpgrp())
+        self._lent_terminal = False
+
+    def _went_to_group(self, number: int) -> bool:
+        if number not in self._witnessed and self._witness:
+            if number not in _pending(self._witness):
+                time.sleep(_GROUP_DELIVERY_S)
+            if _pending(self._witness):  # it cannot forget, so it is replaced
+                spent, self._witness = self._witness, self._new_witness()
+                self._witnessed |= _pending(spent)
+                self._dismiss(spent)
+        found = number in self._witnessed
+        self._witnessed.discard(number)
+        return found
+
+    def _new_witness(self) -> int | None:
+        quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+        try:
+            pid = os.posix_spawn(
+                "/bin/cat",
+                ["cat"],
+                {},
+                file_actions=[(os.POSIX_SPAWN_DUP2, self._lifeline[0], 0), *quiet],
+                setsigmask=signal.valid_signals(),
+            )
+        except OSError:
+            return None
+        if witness := identify(pid):
+            self._keeper.spared.add(witness)
+        return pid
+
+    def _dismiss(self, pid: int | None) -> None:
+        witness = identify(pid) if pid else None
+        if witness and witness in self._keeper.spared:
+            send(witness, signal.SIGKILL)
+            os.waitpid(witness.pid, 0)
+            self._keeper.spared.remove(witness)
+
+
+def _pending(pid: int) -> set[int]:
+    mask = int(procfs.status_field(pid, "ShdPnd") or "0", 16)
+    return {number for number in range(1, 65) if mask >> (number - 1) & 1}

@@ -1,0 +1,82 @@
+"""One file for each attempt at a job: the keeper's word to a daemon that may not be there to hear it.
+
+Its name is also a lock. A keeper starts nothing unless it is the one to create the file, and a daemon that doubts
+whether a start happened creates it first; so a job neither runs twice nor is lost.
+"""
+
+import contextlib
+import os
+import time
+
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.run_record import RunRecord
+
+_MAX_BYTES = 8192
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+
+
+def path_of(folder: str, job_id: int, attempt: int) -> str:
+    return f"{folder}/{job_id}.{attempt}"
+
+
+def claim(path: str, keeper: ProcessId) -> int:
+    """Create the file with the keeper's name already in it. FileExistsError means that the start is called off."""
+    draft = f"{path}.{keeper.pid}"
+    fd = os.open(draft, _APPEND | os.O_TRUNC, 0o600)
+    try:
+        note(fd, "keeper", *keeper)
+        os.link(draft, path)
+    finally:
+        os.unlink(draft)
+    return fd
+
+
+def forestall(path: str) -> bool:
+    """Call a start off. False when a keeper got there first."""
+    try:
+        os.close(os.open(path, _APPEND | os.O_EXCL, 0o600))
+    except FileExistsError:
+        return False
+    return True
+
+
+def open_for_keeper(path: str) -> int:
+    fd = os.open(path, _APPEND, 0o600)
+    note(fd, "opened")  # takes a block now, so that the exit code still fits when the disk has filled
+    return fd
+
+
+def note(fd: int, *words: object) -> None:
+    os.write(fd, ("\t".join(map(str, words)) + "\n").encode())
+
+
+def note_exit(fd: int, exit_code: int, how: str) -> None:
+    with contextlib.suppress(OSError):
+        note(fd, "exit", exit_code, how, time.time())
+
+
+def note_swept(fd: int) -> None:
+    with contextlib.suppress(OSError):
+        note(fd, "swept")
+
+
+def read(path: str) -> RunRecord | None:
+    """Lines that make no sense are passed over: the keeper of a `gpu run` is its user's to tamper with."""
+    try:
+        with open(path, "rb") as file:
+            lines = file.read(_MAX_BYTES).decode(errors="replace").split("\n")[:-1]
+    except FileNotFoundError:
+        return None
+    record = RunRecord()
+    for line in lines:
+        with contextlib.suppress(ValueError):
+            match line.split("\t"):
+                case ["keeper", pid, ticks, boot]:
+                    record = record._replace(keeper=ProcessId(int(pid), int(ticks), boot))
+                case ["leader", pid, ticks, boot, *cgroups]:
+                    record = record._replace(leader=ProcessId(int(pid), int(ticks), boot), cgroups=tuple(cgroups))
+                case ["exit", code, how, moment] if 0 <= int(code) <= 255 and 0 <= float(moment) < 1e11:
+                    record = record._replace(exit_code=int(code), how=how, ended=float(moment))
+                case ["swept"]:
+                    record = record._replace(swept=True)
+    return record

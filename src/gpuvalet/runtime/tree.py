@@ -1,0 +1,51 @@
+"""A job is its whole tree of processes, whatever groups and sessions they make."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.variables import JOB_MARKER
+from gpuvalet.probe import procfs
+from gpuvalet.probe.identity import identity_of
+
+
+def descendants(root: int, spared: Collection[ProcessId] = ()) -> list[procfs.Stat]:
+    """The living processes below `root`, less the spared ones and all below those."""
+    everyone = [stat for stat in procfs.every_process() if identity_of(stat) not in spared]
+    return [
+        stat for stat in _with_descendants([s for s in everyone if s.parent == root], everyone) if not stat.has_ended
+    ]
+
+
+def lineage(process: ProcessId) -> Iterator[ProcessId]:
+    """The process, its parent, and so on up."""
+    pid = process.pid
+    while pid > 0 and (stat := procfs.stat(pid)):
+        yield identity_of(stat)
+        pid = stat.parent
+
+
+def members(known: Collection[ProcessId], uid: int, marker: str | None, not_before_ticks: int) -> list[ProcessId]:
+    """A job's processes, as the daemon finds them: the known ones, the marked ones, and all below either.
+
+    Only those of the job's own user count, so nothing that the job does makes the daemon signal anyone else.
+    """
+    everyone = list(procfs.every_process())
+
+    def is_marked(stat: procfs.Stat) -> bool:
+        if not marker or stat.start_ticks < not_before_ticks or stat.state == "D":  # reading it could block
+            return False
+        return procfs.uid(stat.pid) == uid and procfs.environment(stat.pid, JOB_MARKER).get(JOB_MARKER) == marker
+
+    roots = [stat for stat in everyone if identity_of(stat) in known or is_marked(stat)]
+    found = _with_descendants(roots, everyone)
+    return [identity_of(stat) for stat in found if not stat.has_ended and procfs.uid(stat.pid) == uid]
+
+
+def _with_descendants(roots: Iterable[procfs.Stat], everyone: Iterable[procfs.Stat]) -> list[procfs.Stat]:
+    children: dict[int, list[procfs.Stat]] = {}
+    for stat in everyone:
+        children.setdefault(stat.parent, []).append(stat)
+    found = list(roots)
+    for stat in found:
+        found += children.pop(stat.pid, ())
+    return list({stat.pid: stat for stat in found}.values())

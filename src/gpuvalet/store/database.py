@@ -1,0 +1,96 @@
+"""Open the database, bring it up to this release's format, and change it in whole steps."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from gpuvalet.model.errors import Failure
+from gpuvalet.store.migrations import MIGRATIONS
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "afs", "9p", "fuse", "wekafs")
+
+
+class StoreFailure(Failure):
+    """The change was not made, and nothing else was harmed."""
+
+
+def open_database(path: str, migrations: Sequence[Sequence[str]] = MIGRATIONS) -> sqlite3.Connection:
+    with _explained(path):
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))  # it holds people's environments
+        database = sqlite3.connect(path, isolation_level=None, timeout=1)
+        version = _version(database, path, len(migrations))
+        # WAL needs memory shared through a file, which a network file system does not keep coherent.
+        database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if _is_on_network(path) else 'WAL'}")
+        database.execute("PRAGMA synchronous = FULL")  # a start forgotten in a power cut would run twice
+        database.execute("PRAGMA secure_delete = FAST")
+        database.execute("PRAGMA wal_autocheckpoint = 200")
+        database.execute("PRAGMA journal_size_limit = 4194304")
+    for number, statements in enumerate(migrations[version:], version + 1):
+        with transaction(database):
+            for statement in statements:
+                database.execute(statement)
+            database.execute(f"PRAGMA user_version = {number}")
+    return database
+
+
+@contextmanager
+def reading(path: str) -> Iterator[sqlite3.Connection]:
+    """For a client, while the daemon is down."""
+    with _explained(path):
+        database = sqlite3.connect(path, isolation_level=None, timeout=0.2)
+        try:
+            database.execute("PRAGMA query_only = ON")
+            _version(database, path, len(MIGRATIONS))
+            yield database
+        finally:
+            database.close()
+
+
+@contextmanager
+def transaction(database: sqlite3.Connection) -> Iterator[None]:
+    with _explained("gpuvalet's database"):
+        database.execute("BEGIN IMMEDIATE")
+        try:
+            yield
+            database.execute("COMMIT")
+        finally:
+            if database.in_transaction:
+                database.execute("ROLLBACK")
+
+
+def _version(database: sqlite3.Connection, path: str, known: int) -> int:
+    version = int(database.execute("PRAGMA user_version").fetchone()[0])
+    if version > known:
+        raise StoreFailure(
+            f"{path} was written by a newer gpuvalet (format {version}; this one reads up to {known}).",
+            "Upgrade gpuvalet. The file is unchanged.",
+        )
+    return version
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.OperationalError, OSError) as error:
+        is_space = any(word in str(error) for word in ("full", "space", "quota", "I/O"))
+        cause = f"the disk is full or failing ({error})" if is_space else str(error)
+        raise StoreFailure(
+            f"cannot write {what}: {cause}.", "Accepted jobs are safe; free some space." * is_space
+        ) from None
+    except sqlite3.DatabaseError as error:
+        if type(error) is not sqlite3.DatabaseError:  # its subclasses are our own mistakes
+            raise
+        raise StoreFailure(f"{what} is damaged: {error}.", "Move it aside to start with an empty queue.") from None
+
+
+def _is_on_network(path: str) -> bool:
+    device = os.stat(path).st_dev
+    with open("/proc/self/mountinfo", errors="replace") as mounts:
+        kinds = [
+            line.partition(" - ")[2].split()[0]
+            for line in mounts
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}"
+        ]
+    return any(kind.startswith(_NETWORK_FILE_SYSTEMS) for kind in kinds)

@@ -1,0 +1,123 @@
+"""Jobs in the database. Writers are called inside a transaction."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from sqlite3 import Connection
+
+from gpuvalet.model.job import Job, Request
+from gpuvalet.model.records import Record, job_details, job_details_from, request_from, to_record
+
+_FIXED = ("id", "name", "command", "summary", "inside")
+_CHANGING = (
+    "state", "held_by", "ready", "attempt", "retried", "boot_id", "started", "started_uptime_s", "ended", "exit_code",
+    "peak_memory_mib", "mean_utilization_pct",
+)  # fmt: skip
+_SHARED = ("uid", "user", "token", "kind", "submitted")
+_PLAIN = (*_FIXED, *_CHANGING, *_SHARED, "group")
+_SELECT = (
+    f"SELECT jobs.{', '.join(_PLAIN[:-1])}, submission, details, request "
+    "FROM jobs JOIN submissions ON submissions.id = submission"
+)
+_fixed, _changing, _shared = attrgetter(*_FIXED), attrgetter(*_CHANGING), attrgetter(*_SHARED)
+_IDS_A_QUERY = 500
+
+
+def next_id(database: Connection) -> int:
+    row = database.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
+    return int(row[0]) + 1 if row else 1
+
+
+def insert(database: Connection, jobs: Sequence[Job], commands: Sequence[str | None], launch: Record | None) -> None:
+    """Add one submission. `commands` are the jobs' exact argument lists, as JSON."""
+    first = jobs[0]
+    database.execute(
+        f"INSERT INTO submissions (id, {', '.join(_SHARED)}, request, launch) VALUES ({_marks(len(_SHARED) + 3)})",
+        (first.group, *_shared(first), json.dumps(to_record(first.request)), launch and json.dumps(launch)),
+    )
+    columns = (*_FIXED, *_CHANGING, "submission", "argv", "details")
+    database.executemany(
+        f"INSERT INTO jobs ({', '.join(columns)}) VALUES ({_marks(len(columns))})",
+        (
+            (*_fixed(job), *_changing(job), job.group, argv, _details(job))
+            for job, argv in zip(jobs, commands, strict=True)
+        ),
+    )
+
+
+def update(database: Connection, jobs: Iterable[Job]) -> None:
+    database.executemany(
+        f"UPDATE jobs SET {', '.join(f'{column} = ?' for column in _CHANGING)}, details = ? WHERE id = ?",
+        ((*_changing(job), _details(job), job.id) for job in jobs),
+    )
+
+
+def set_log_size(database: Connection, job_id: int, size: int) -> None:
+    database.execute("UPDATE jobs SET log_bytes = ? WHERE id = ?", (size, job_id))
+
+
+def launch_of(database: Connection, job_id: int) -> tuple[list[str], Record] | None:
+    """What only its keeper and `rerun` may see of a submitted job: its exact arguments, and its surroundings."""
+    query = "SELECT argv, launch FROM jobs JOIN submissions ON submissions.id = submission WHERE jobs.id = ?"
+    row = database.execute(query, (job_id,)).fetchone()
+    return (json.loads(row[0]), json.loads(row[1])) if row and row[0] and row[1] else None
+
+
+def in_state(database: Connection, state: str) -> Iterator[Job]:
+    return _select(database, "WHERE state = ? ORDER BY ready, jobs.id", state)
+
+
+def count_in_state(database: Connection, state: str) -> int:
+    return int(database.execute("SELECT count(*) FROM jobs WHERE state = ?", (state,)).fetchone()[0])
+
+
+def with_ids(database: Connection, ids: Sequence[int]) -> Iterator[Job]:
+    for at in range(0, len(ids), _IDS_A_QUERY):
+        some = ids[at : at + _IDS_A_QUERY]
+        yield from _select(database, f"WHERE jobs.id IN ({_marks(len(some))})", *some)
+
+
+def latest_finished(database: Connection, count: int, user: str | None) -> list[Job]:
+    where = "WHERE ended IS NOT NULL AND (?1 IS NULL OR user = ?1) ORDER BY ended DESC LIMIT ?2"
+    return list(_select(database, where, user, count))
+
+
+def ids_between(database: Connection, first: int, last: int, most: int) -> list[int]:
+    return _ids(database, "WHERE id BETWEEN ? AND ? ORDER BY id LIMIT ?", first, last, most)
+
+
+def ids_in_group(database: Connection, group: int) -> list[int]:
+    return _ids(database, "WHERE submission = ? ORDER BY id", group)
+
+
+def ids_for_token(database: Connection, uid: int, token: str) -> list[int]:
+    row = database.execute("SELECT id FROM submissions WHERE uid = ? AND token = ?", (uid, token)).fetchone()
+    return ids_in_group(database, row[0]) if row else []
+
+
+def ids_named(database: Connection, uid: int, name: str) -> list[int]:
+    """A user's unfinished jobs of that name, with all of the latest submission of that name."""
+    query = "SELECT jobs.id, submission, ended FROM jobs JOIN submissions ON submissions.id = submission"
+    rows = database.execute(f"{query} WHERE name = ? AND uid = ? ORDER BY jobs.id", (name, uid)).fetchall()
+    return [job_id for job_id, group, ended in rows if ended is None or group == rows[-1][1]]
+
+
+def _ids(database: Connection, where: str, *values: object) -> list[int]:
+    return [row[0] for row in database.execute(f"SELECT id FROM jobs {where}", values)]
+
+
+def _select(database: Connection, where: str, *values: object) -> Iterator[Job]:
+    requests: dict[str, Request] = {}  # a sweep's jobs share one
+    for *plain, details, request in database.execute(f"{_SELECT} {where}", values):
+        if request not in requests:
+            requests[request] = request_from(json.loads(request))
+        nested = job_details_from(json.loads(details)) if details else {}
+        yield Job(**dict(zip(_PLAIN, plain, strict=True)), request=requests[request], **nested)
+
+
+def _details(job: Job) -> str | None:
+    return json.dumps(job_details(job)) if job.grants or job.reason or job.keeper or job.leader else None
+
+
+def _marks(count: int) -> str:
+    return ", ".join("?" * count)

@@ -1,0 +1,21 @@
+"""The audit events, and the few named facts that outlive a daemon. Writers are called inside a transaction."""
+
+import json
+from sqlite3 import Connection
+from typing import Any
+
+
+def add_event(
+    database: Connection, now: float, actor: int | None, action: str, job: int | None = None, reason: str | None = None
+) -> None:
+    query = "INSERT INTO events (time, actor, action, job, reason) VALUES (?, ?, ?, ?, ?)"
+    database.execute(query, (now, actor, action, job, reason))
+
+
+def set_fact(database: Connection, name: str, value: object) -> None:
+    database.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, json.dumps(value)))
+
+
+def fact(database: Connection, name: str, default: Any) -> Any:
+    row = database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+    return json.loads(row[0]) if row else default

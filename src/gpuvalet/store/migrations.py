@@ -1,0 +1,68 @@
+"""The database's format, as the steps that lead to it. Step N makes format N, in one transaction.
+
+A released step is never edited: a change is a new step. tests/store/formats holds a database of each format.
+"""
+
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        # What the jobs of one `submit`, `run` or `adopt` share. Its id is that of its first job.
+        """CREATE TABLE submissions (
+            id INTEGER PRIMARY KEY,
+            uid INTEGER NOT NULL,
+            user TEXT NOT NULL,
+            token TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            submitted REAL NOT NULL,
+            request TEXT NOT NULL,
+            launch TEXT,
+            UNIQUE (uid, token)
+        )""",
+        """CREATE TABLE jobs (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            submission INTEGER NOT NULL,
+            name TEXT,
+            command TEXT NOT NULL,
+            summary TEXT NOT NULL,
+            argv TEXT,
+            inside INTEGER,
+            state TEXT NOT NULL,
+            held_by INTEGER,
+            ready REAL,
+            attempt INTEGER NOT NULL,
+            retried INTEGER NOT NULL,
+            boot_id TEXT,
+            started REAL,
+            started_uptime_s REAL,
+            ended REAL,
+            exit_code INTEGER,
+            peak_memory_mib INTEGER,
+            mean_utilization_pct REAL,
+            details TEXT,
+            log_bytes INTEGER NOT NULL DEFAULT 0
+        )""",
+        "CREATE INDEX jobs_by_submission ON jobs (submission)",
+        "CREATE INDEX jobs_by_state ON jobs (state)",
+        "CREATE INDEX jobs_by_end ON jobs (ended) WHERE ended IS NOT NULL",
+        "CREATE INDEX jobs_by_name ON jobs (name) WHERE name IS NOT NULL",
+        """CREATE TABLE bookings (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            uid INTEGER NOT NULL,
+            user TEXT NOT NULL,
+            token TEXT NOT NULL,
+            grants TEXT NOT NULL,
+            starts REAL NOT NULL,
+            ends REAL NOT NULL
+        )""",
+        # `actor` is a uid, or NULL for the daemon.
+        """CREATE TABLE events (
+            id INTEGER PRIMARY KEY,
+            time REAL NOT NULL,
+            actor INTEGER,
+            action TEXT NOT NULL,
+            job INTEGER,
+            reason TEXT
+        )""",
+        "CREATE INDEX events_by_time ON events (time)",
+        "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    ),
+)
