@@ -25,7 +25,7 @@ def keep_in_foreground(
     record = report_start(keeper.leader)
     _let_go_of_streams()
     relay = Relay(keeper)
-    status = keeper.keep(record, relay.on_signal, relay.on_leader_stop)
+    status = keeper.keep(record, relay)
     relay.close()
     keeper.sweep(record)
     if status == -signal.SIGINT:

@@ -10,6 +10,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.process_id import ProcessId
@@ -29,6 +30,17 @@ _WARN_AT, _WARN_AT_MOST_S = 0.9, 600
 _LAST_WORDS_S = 0.2  # for a `tee` at the end of a pipe, which is about to end by itself
 _UNKILLABLE_S = 5
 _prctl = ctypes.CDLL(None).prctl
+
+
+class Attendant(Protocol):
+    """Takes over the keeper's signals, for a job that has a person at a terminal."""
+
+    def on_signal(self, arrived: signal.struct_siginfo) -> None: ...
+
+    def on_leader_stop(self, number: int) -> None: ...
+
+    def attend(self) -> float:
+        """Called whenever the keeper is about to sleep. Returns the seconds until it wants to be called again."""
 
 
 class Keeper:
@@ -70,18 +82,13 @@ class Keeper:
         os.close(gate)
         os.close(start_failed)
 
-    def keep(
-        self,
-        record: int,
-        on_signal: Callable[[signal.struct_siginfo], None] | None = None,
-        on_leader_stop: Callable[[int], None] | None = None,
-    ) -> int:
+    def keep(self, record: int, attendant: Attendant | None = None) -> int:
         """Returns the command's exit code, or minus the signal that ended it. `record` is the open run file."""
         _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), *[ctypes.c_ulong(0)] * 3)
         with contextlib.suppress(BrokenPipeError):
             os.write(self._gate, b"!")
         os.close(self._gate)
-        self._watch(on_signal or self._end_on_signal, on_leader_stop)
+        self._watch(attendant)
         status = self._status or 0
         os.set_blocking(self._start_failed, False)
         with contextlib.suppress(BlockingIOError):
@@ -113,12 +120,12 @@ class Keeper:
                 self._kill_at = min(self._kill_at, time.monotonic())
         run_file.note_swept(record)
 
-    def _watch(self, on_signal: Callable[[signal.struct_siginfo], None], on_stop: Callable[[int], None] | None) -> None:
+    def _watch(self, attendant: Attendant | None) -> None:
         limit_s = self._time_s or math.inf
         notice_s = min(limit_s * (1 - _WARN_AT), _WARN_AT_MOST_S)
         time_up = time.monotonic() + limit_s
         warn_at = time_up - notice_s
-        while self._reap(on_stop) and self._status is None:
+        while self._reap(attendant) and self._status is None:
             now = time.monotonic()
             if now >= self._kill_at:
                 self._kill()
@@ -130,20 +137,20 @@ class Keeper:
                 self._say(f"{left} left of the time limit of {format_duration(limit_s)}; then the job gets SIGTERM")
                 warn_at = math.inf
             due = min(warn_at, time_up) if self._how == EXITED else self._kill_at
-            arrived = signal.sigtimedwait(_HANDLED, min(due - now, 3600) if due > now else 0.05)
+            most_s = attendant.attend() if attendant else math.inf
+            arrived = signal.sigtimedwait(_HANDLED, min(due - now, most_s, 3600) if due > now else 0.05)
             if arrived is None or arrived.si_signo == signal.SIGCHLD:
                 continue
-            if arrived.si_signo != STOP_JOB:
-                on_signal(arrived)
-            elif self._how == EXITED and time.monotonic() < time_up:
-                self._say("the job was cancelled; stopping it")
-                self._stop(STOPPED)
+            if arrived.si_signo == STOP_JOB:
+                if self._how == EXITED and time.monotonic() < time_up:
+                    self._say("the job was cancelled; stopping it")
+                    self._stop(STOPPED)
+            elif attendant:
+                attendant.on_signal(arrived)
+            elif arrived.si_signo in _ENDING and self._how == EXITED:
+                self._stop(TERMINATED)
 
-    def _end_on_signal(self, arrived: signal.struct_siginfo) -> None:
-        if arrived.si_signo in _ENDING and self._how == EXITED:
-            self._stop(TERMINATED)
-
-    def _reap(self, on_stop: Callable[[int], None] | None = None) -> bool:
+    def _reap(self, attendant: Attendant | None = None) -> bool:
         """Collect the children that have ended. False when there is none left."""
         while True:
             try:
@@ -155,8 +162,8 @@ class Keeper:
             if pid == self.leader and self._status is None:
                 if not os.WIFSTOPPED(status):
                     self._status = os.waitstatus_to_exitcode(status)
-                elif on_stop and self._how == EXITED:
-                    on_stop(os.WSTOPSIG(status))
+                elif attendant and self._how == EXITED:
+                    attendant.on_leader_stop(os.WSTOPSIG(status))
 
     def _stop(self, how: str) -> None:
         self._how, self._kill_at = how, time.monotonic() + self._grace_s

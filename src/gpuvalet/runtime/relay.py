@@ -6,6 +6,7 @@ which it was, so a witness in the group, with every signal blocked, shows whethe
 """
 
 import contextlib
+import math
 import os
 import signal
 import time
@@ -19,6 +20,7 @@ _SI_KERNEL = 0x80
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT, signal.SIGTSTP, signal.SIGWINCH)
 _FOR_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 _GROUP_DELIVERY_S = 0.005
+_ATTEND_S = 0.5
 
 
 class Relay:
@@ -27,6 +29,7 @@ class Relay:
         self._lifeline = os.pipe()  # the witness reads it, and so ends when the keeper does, however that is
         self._witness = self._new_witness()
         self._witnessed: set[int] = set()
+        self._has_terminal = foreground_group() is not None
         self._was_told_to_stop = self._lent_terminal = False
 
     def on_signal(self, arrived: signal.struct_siginfo) -> None:
@@ -43,15 +46,24 @@ class Relay:
                 os.killpg(group, number)
 
     def on_leader_stop(self, number: int) -> None:
-        leader = self._keeper.leader
-        if number in _FOR_THE_TERMINAL and os.getpgid(leader) == leader and foreground_group() == os.getpgrp():
-            self._lent_terminal = True
-            foreground_group(give_to=leader)
-            os.killpg(leader, signal.SIGCONT)
+        if number in _FOR_THE_TERMINAL and self._has_left_the_foreground():
+            self._lend_terminal()
         elif number != signal.SIGSTOP or self._was_told_to_stop or signal.SIGTSTP in signal.sigpending():
             # Not for a bare SIGSTOP: whoever sent that will continue the command and not us.
             self._take_terminal_back()
             self._stop_too(signal.SIGTSTP if number == signal.SIGSTOP else number)
+
+    def attend(self) -> float:
+        """A child of `timeout` that reads the terminal is stopped for it, and nobody is told."""
+        if not self._has_terminal:
+            return math.inf
+        if not self._was_told_to_stop and self._has_left_the_foreground():
+            family = [self._keeper.leader]
+            for pid in family:
+                family += map(int, (procfs.read(pid, f"task/{pid}/children") or b"").split())
+            if any((stat := procfs.stat(pid)) and stat.state == "T" for pid in family):
+                self._lend_terminal()
+        return _ATTEND_S
 
     def close(self) -> None:
         self._take_terminal_back()
@@ -62,6 +74,14 @@ class Relay:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
         signal.pthread_sigmask(signal.SIG_BLOCK, [number])
         self._went_to_group(number)  # spent
+
+    def _has_left_the_foreground(self) -> bool:
+        return os.getpgid(self._keeper.leader) == self._keeper.leader and foreground_group() == os.getpgrp()
+
+    def _lend_terminal(self) -> None:
+        self._lent_terminal = True
+        foreground_group(give_to=self._keeper.leader)
+        os.killpg(self._keeper.leader, signal.SIGCONT)
 
     def _take_terminal_back(self) -> None:
         if self._lent_terminal and foreground_group() == self._keeper.leader:

@@ -1,0 +1,195 @@
+"""kill -9 of the daemon, a keeper or a client; a reboot; a full disk."""
+
+import contextlib
+import os
+import random
+import signal
+import sqlite3
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.machine import is_alive, parent_of, until
+
+UNTIL_GO = ("--", "sh", "-c", "echo $$ > pid; while [ ! -e go ]; do sleep 0.02; done; exit 5")
+
+
+def leader(machine):
+    path = machine.cwd / "pid"
+    return int(until(lambda: path.exists() and path.read_text(), "the job to start"))
+
+
+def kill(*pids):
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    until(lambda: not any(map(is_alive, pids)))
+
+
+def children(pid):
+    with contextlib.suppress(OSError):
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return []
+
+
+def change_database(machine, statement):
+    with contextlib.closing(sqlite3.connect(machine.home / "state.db")) as database, database:
+        database.execute(statement)
+
+
+@pytest.mark.parametrize("command", ["submit", "run"])
+def test_a_job_keeps_its_grant_and_its_exit_code_while_the_daemon_is_dead(make_machine, command):
+    machine = make_machine(1)
+    machine.start(command, *UNTIL_GO)
+    keeper = parent_of(leader(machine))
+    machine.kill_daemon()
+    assert (machine.states(), machine.daemon_pid()) == (["reserved"], None)
+    assert "job 1" in machine.gpu("run", "--no-wait", "--", "true", expect=1).stderr
+    machine.kill_daemon()
+    (machine.cwd / "go").touch()
+    until(lambda: not is_alive(keeper))
+    assert machine.states() == ["free"]
+    machine.gpu("wait", "1", expect=5)
+
+
+@pytest.mark.parametrize("command", ["submit", "run"])
+def test_a_job_outlives_its_keeper_and_holds_its_gpu_until_its_tree_ends(make_machine, command):
+    machine = make_machine(1)
+    script = "(setsid sleep 600 >/dev/null 2>&1 & echo $! > stray); echo $$ > pid; exec sleep 600"
+    machine.start(command, "--", "sh", "-c", script)
+    pid = leader(machine)
+    stray = int((machine.cwd / "stray").read_text())
+    following = machine.submit("--", "true")
+    kill(parent_of(pid))
+    assert is_alive(pid)
+    kill(pid)
+    machine.kill_daemon()
+    assert [job["state"] for job in machine.jobs().values()] == ["running", "queued"]
+    kill(stray)
+    machine.gpu("wait", following)
+    assert (machine.job(1)["exit_code"], machine.job(1)["reason_code"]) == (None, "keeper_lost")
+
+
+def test_the_daemon_enforces_the_time_limit_of_a_job_with_no_keeper(machine):
+    machine.submit("--time", "2s", *UNTIL_GO)
+    pid = leader(machine)
+    kill(parent_of(pid))
+    assert machine.job(1, "failed")["reason_code"] == "time_limit" and not is_alive(pid)
+
+
+def test_the_keeper_enforces_the_time_limit_with_no_daemon(machine):
+    machine.submit("--time", "2s", *UNTIL_GO)
+    pid = leader(machine)
+    machine.kill_daemon()
+    until(lambda: not is_alive(pid))
+    assert machine.job(1, "failed")["exit_code"] == 143
+
+
+def test_waiting_clients_keep_their_place_through_a_crash(make_machine):
+    machine = make_machine(1)
+    machine.submit(*UNTIL_GO)
+    leader(machine)
+    waiter = machine.start("run", "--", "sh", "-c", "echo run >> order")
+    waiter.stderr.readline()
+    last = machine.submit("--", "sh", "-c", "echo submitted >> order")
+    watcher = machine.start("wait", last)
+    machine.kill_daemon()
+    (machine.cwd / "go").touch()
+    assert (waiter.wait(), watcher.wait(), len(machine.jobs())) == (0, 0, 3)
+    assert (machine.cwd / "order").read_text() == "run\nsubmitted\n"
+
+
+def test_a_start_that_was_written_down_and_not_done_happens_once(make_machine):
+    machine = make_machine(1)
+    machine.gpu("wait", machine.submit("--", "true"))
+    daemon = machine.daemon_pid()
+    (spawner,) = (pid for pid in children(daemon) if b"spawner" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    os.kill(spawner, signal.SIGSTOP)
+    job = machine.submit("--", "sh", "-c", "echo x >> runs")
+    machine.job(job, "running")
+    machine.kill_daemon()
+    machine.gpu("wait", job)
+    os.kill(spawner, signal.SIGCONT)  # it still holds the first order
+    until(lambda: not is_alive(spawner))
+    machine.gpu("wait", machine.submit("--", "true"))
+    assert (machine.cwd / "runs").read_text() == "x\n"
+
+
+def test_repeated_crashes_lose_no_job_run_none_twice_and_keep_the_order(make_machine):
+    machine, chance = make_machine(1), random.Random(7)
+    script = "mkdir gpu || echo clash >> order; echo {i} >> order; sleep 0.01; rmdir gpu; exit $(({i} % 3))"
+    machine.gpu("submit", "--each", "i=1..120", "--", "sh", "-c", script)
+    path = machine.cwd / "order"
+    for _ in range(12):
+        machine.gpu("daemon", "start")
+        daemon, ran = machine.daemon_pid(), len(path.read_text().split()) if path.exists() else 0
+        goal = min(ran + chance.randint(0, 3), 120)
+        until(lambda goal=goal: path.exists() and len(path.read_text().split()) >= goal)
+        kill(daemon, *(children(daemon) if chance.random() < 0.5 else ()))
+    machine.gpu("wait", "g1", expect=1)
+    assert path.read_text().split() == [str(i) for i in range(1, 121)]
+    assert [job["exit_code"] for job in machine.jobs().values()] == [i % 3 for i in range(1, 121)]
+
+
+def test_after_a_reboot_running_jobs_fail_or_are_retried_and_queued_ones_go_on(machine):
+    once = ("--", "sh", "-c", 'test -e rebooted || exec "$@"', "sh", *machine.train())
+    for options in ([], ["--retries", "1"], []):
+        machine.submit(*options, *once)
+    pids = [event["pid"] for event in machine.starts(2)]
+    machine.kill_daemon()
+    kill(*map(parent_of, pids), *pids)
+    change_database(machine, "UPDATE jobs SET boot_id = 'an earlier boot' WHERE state = 'running'")
+    (machine.cwd / "rebooted").touch()
+    assert "rebooted" in machine.gpu("wait", "1", expect=1).stderr
+    machine.gpu("wait", "2", "3")
+
+
+def test_a_full_disk_refuses_new_work_and_loses_nothing_accepted(make_machine):
+    machine = make_machine(1)
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=4m,mode=700", "none", machine.home], capture_output=True
+    ).returncode:
+        pytest.skip("cannot mount a small file system")
+    try:
+        machine.submit(*UNTIL_GO)
+        keeper = parent_of(leader(machine))
+        queued = machine.submit("--", "echo", "ran")
+        with contextlib.suppress(OSError):
+            (machine.home / "filler").write_bytes(bytes(5 << 20))
+        refused = machine.gpu("submit", "--", "true", expect=1)
+        assert refused.stdout == "" and "is full" in refused.stderr
+        (machine.cwd / "go").touch()
+        until(lambda: not is_alive(keeper))
+        until(lambda: machine.job(queued)["reason_code"] == "disk_full")
+        machine.kill_daemon()
+        (machine.home / "filler").unlink()
+        machine.gpu("wait", queued)
+        assert ([job["exit_code"] for job in machine.jobs().values()], machine.gpu("logs", queued).stdout) == (
+            [5, 0],
+            "ran\n",
+        )
+    finally:
+        subprocess.run(["umount", "--lazy", machine.home], check=True)
+
+
+def test_a_dead_sampler_or_a_removed_socket_is_replaced(machine):
+    machine.gpu("run", "--", "true")
+    daemon = machine.daemon_pid()
+    kill(*children(daemon))
+    machine.gpu("run", "--no-wait", "--", "true")
+    machine.submit("--", "sleep", "600")
+    (machine.home / "daemon.sock").unlink()
+    machine.gpu("run", "--", "true")
+    assert machine.daemon_pid() == daemon
+
+
+@pytest.mark.parametrize(("damage", "cause"), [("PRAGMA user_version = 99", "newer gpuvalet"), (None, "damaged")])
+def test_a_database_that_cannot_be_used_is_named_and_left_alone(machine, damage, cause):
+    machine.gpu("run", "--", "true")
+    machine.gpu("daemon", "stop")
+    path = machine.home / "state.db"
+    change_database(machine, damage) if damage else path.write_bytes(b"not a database" * 100)
+    before = path.read_bytes()
+    assert cause in machine.gpu("run", "--", "true", expect=1).stderr
+    assert machine.states() == ["free", "free"] and path.read_bytes() == before
