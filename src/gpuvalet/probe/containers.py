@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import socket
+import time
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
@@ -32,9 +33,10 @@ def names_from_engines() -> dict[str, str]:
     for engine in _engines():
         with contextlib.suppress(*_NO_ANSWER):
             for container in _get(engine, "/containers/json"):
-                # A linked container is also listed under /OTHER/ALIAS.
-                name = min(container["Names"], key=lambda known: known.count("/"))
-                names[container["Id"]] = name.lstrip("/")
+                with contextlib.suppress(*_NO_ANSWER):
+                    # A linked container is also listed under /OTHER/ALIAS.
+                    name = min(container["Names"], key=lambda known: known.count("/"))
+                    names[container["Id"]] = name.lstrip("/")
     return names
 
 
@@ -60,9 +62,11 @@ def _engines() -> Iterable[str]:
 
 
 def _get(path: str, resource: str, timeout_s: float = ENGINE_TIMEOUT_S) -> Any:
+    deadline, answer = time.monotonic() + timeout_s, bytearray()
     with socket.socket(socket.AF_UNIX) as engine:
         engine.settimeout(timeout_s)
         engine.connect(path)
         engine.sendall(f"GET {resource} HTTP/1.0\r\nHost: docker\r\n\r\n".encode())  # 1.0: the body comes unchunked
-        with engine.makefile("rb") as answer:
-            return json.loads(answer.read(MAX_ANSWER_BYTES).partition(b"\r\n\r\n")[2])
+        while len(answer) < MAX_ANSWER_BYTES and time.monotonic() < deadline and (chunk := engine.recv(1 << 18)):
+            answer += chunk
+    return json.loads(answer.partition(b"\r\n\r\n")[2])

@@ -1,0 +1,86 @@
+import pytest
+
+from gpuvalet.probe.cgroups import container_id, slice_uid, unit
+
+ID, OUTER_ID = "0123456789abcdef" * 4, "fedcba9876543210" * 4
+USER = "/user.slice/user-1000.slice/user@1000.service"
+
+
+def v1(path):
+    return f"12:rdma:/\n4:cpu,cpuacct:{path}\n1:name=systemd:{path}\n0::/\n"
+
+
+def v2(path):
+    return f"0::{path}\n"
+
+
+each_version = pytest.mark.parametrize("listing", [v1, v2])
+
+
+@each_version
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/docker/{}",
+        "/system.slice/docker-{}.scope",
+        "/machine.slice/libpod-{}.scope",
+        "/machine.slice/libpod-{}.scope/container",
+        "/libpod_parent/libpod-{}",
+        "/kubepods/burstable/pod2c48913c-b29f-11e7-9350-020968147796/{}",
+        "/kubepods.slice/kubepods-besteffort.slice/cri-containerd-{}.scope",
+        "/kubepods.slice/crio-{}.scope",
+        USER + "/user.slice/docker-{}.scope",
+        "/../docker-{}.scope",
+        f"/docker/{OUTER_ID}/docker/{{}}",
+    ],
+)
+def test_the_innermost_container_is_found_under_every_engine(listing, path):
+    assert container_id(listing(path.format(ID))) == ID
+
+
+@each_version
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/",
+        "/system.slice/docker.service",
+        f"/machine.slice/libpod-conmon-{ID}.scope",
+        f"/kubepods.slice/crio-conmon-{ID}.scope",
+        f"/docker/{ID}0",
+        f"/docker/{ID[1:]}",
+    ],
+)
+def test_a_monitor_or_a_lookalike_is_no_container(listing, path):
+    assert container_id(listing(path)) is None
+
+
+@each_version
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        ("/system.slice/ollama.service", "ollama.service"),
+        ("/system.slice/ollama.service/workers", "ollama.service"),
+        (r"/system.slice/system-vllm.slice/vllm@big\x2dmodel.service", "vllm@big-model.service"),
+        (f"{USER}/app.slice/comfyui.service", "comfyui.service"),
+        (f"{USER}/app.slice/tmux-spawn-1.scope", None),
+        (USER, None),
+        ("/user.slice/user-1000.slice/session-4.scope", None),
+        ("/", None),
+    ],
+)
+def test_only_a_service_is_a_unit(listing, path, expected):
+    assert unit(listing(path)) == expected
+
+
+def test_the_unit_comes_from_systemds_own_hierarchy():
+    assert unit("4:cpu:/system.slice/ssh.service\n1:name=systemd:/user.slice/session-4.scope\n") is None
+
+
+def test_a_rootless_container_belongs_to_the_user_of_its_slice():
+    assert slice_uid(v2(f"{USER}/user.slice/libpod-{ID}.scope/container")) == 1000
+    assert slice_uid(v2(f"/system.slice/docker-{ID}.scope")) is None
+
+
+@pytest.mark.parametrize("text", ["", "\n", "nonsense", "0:"])
+def test_a_listing_that_says_nothing_gives_nothing(text):
+    assert (container_id(text), unit(text), slice_uid(text)) == (None, None, None)
