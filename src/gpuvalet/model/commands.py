@@ -61,6 +61,7 @@ def _script_target(arguments: list[str]) -> list[str] | None:
     for position, word in enumerate(arguments):
         if word in ("-c", "-e", "-lc", "-ec"):
             return None
-        if not word.startswith("-") and "." in base_name(word).strip("."):
+        # After an option, only an extension tells the script from the option's value.
+        if not word.startswith("-") and (position == 0 or "." in base_name(word).strip(".")):
             return [base_name(word), *arguments[position + 1 :]]
     return None

@@ -17,13 +17,11 @@ def cut(text: str, columns: int, *, keep_end: bool = False) -> str:
     """At most `columns` wide, with an ellipsis where something is left out."""
     if len(text) <= 2 * columns and width(text) <= columns:
         return text
-    kept, used = [], 1
-    for char in (text[::-1] if keep_end else text)[: 4 * columns]:
-        used += _char_width(char)
-        if used > columns:
-            break
-        kept.append(char)
-    return "…" + "".join(reversed(kept)) if keep_end else "".join(kept) + "…"
+    if columns < 1:
+        return ""
+    if keep_end:
+        return "…" + _start_of(text[: -4 * columns - 1 : -1], columns - 1)[::-1]
+    return _start_of(text[: 4 * columns], columns - 1) + "…"
 
 
 def fit(text: str, columns: int) -> str:
@@ -41,16 +39,25 @@ def wrap(text: str, columns: int) -> list[str]:
         if lines and width(lines[-1]) + 1 + width(word) <= columns:
             lines[-1] += f" {word}"
             continue
-        while width(word) > columns:
-            lines.append(cut(word, columns + 1).removesuffix("…") if width(word) > columns + 1 else word[:-1])
+        while word:
+            lines.append(_start_of(word, columns) or word[0])  # a wide character cannot be split
             word = word[len(lines[-1]) :]
-        lines.append(word)
     return lines
+
+
+def _start_of(text: str, columns: int) -> str:
+    for position, char in enumerate(text):
+        columns -= _char_width(char)
+        if columns < 0:
+            return text[:position]
+    return text
 
 
 def _char_width(char: str) -> int:
     if char < "\u0300" or char == "\ufe0f":  # the latter makes the symbol before it two columns wide
         return 1
+    if "\u1160" <= char <= "\u11ff":  # the rest of a Hangul syllable that is spelt letter by letter, as macOS does
+        return 0
     import unicodedata
 
     if unicodedata.category(char) in ("Mn", "Me"):

@@ -54,7 +54,7 @@ def parse_duration(text: str) -> float:
 def parse_gpu_ids(text: str) -> tuple[str, ...]:
     """`0,2-3` or UUIDs, as one name a GPU."""
     names: list[str] = []
-    for word in text.replace(" ", "").split(","):
+    for word in map(str.strip, text.split(",")):
         if span := re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", word, re.ASCII):
             found = [str(index) for index in range(int(span[1]), int(span[2] or span[1]) + 1)]
         else:
@@ -79,17 +79,28 @@ def format_duration(seconds: float | None) -> str:
     """The two largest units, in at most seven characters up to 9,999 days."""
     if seconds is None:
         return "?"
+    seconds = max(seconds, 0)  # the clock may have been set back
     minutes = int(seconds // 60)
     hours, days = minutes // 60, minutes // 1440
     if days:
         return f"{days}d {hours % 24}h" if days < 10 and hours % 24 else f"{days}d"
     if hours:
         return f"{hours}h {minutes % 60}m" if minutes % 60 else f"{hours}h"
-    return f"{minutes}m" if minutes > 0 else f"{max(int(seconds), 0)}s"
+    return f"{minutes}m" if minutes else f"{int(seconds)}s"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}{'es' if noun.endswith('s') else 's'}"
+def format_exact_duration(seconds: float) -> str:
+    """For a time that somebody gave: a limit of 90s must not read as 1m."""
+    parts, rest = [], round(seconds, 3)
+    for unit in "dhm":
+        count, rest = divmod(rest, _SECONDS_PER[unit])
+        parts += [f"{count:.0f}{unit}"] if count else []
+    return " ".join([*parts, f"{round(rest, 3):g}s"] if rest or not parts else parts)
+
+
+def plural(count: float, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{count:.15g} {noun}{ending}"
 
 
 def listed(words: Iterable[str]) -> str:
