@@ -21,6 +21,11 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
         columns = os.get_terminal_size(1).columns if os.isatty(1) else 0
         super().__init__(prog, max_help_position=26, width=max(min(columns or 80, 100), 50) - 1)
 
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        """Prose is wrapped; examples keep their lines."""
+        kind = argparse.RawDescriptionHelpFormatter if text.startswith("example") else argparse.HelpFormatter
+        return kind._fill_text(self, text, width, indent)
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 
@@ -66,6 +67,8 @@ def main(argv: list[str] | None = None) -> int:
     except OSError as error:
         say(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.")
         return 1
+    finally:
+        gc.freeze()  # spares Python a last collection as it exits, a tenth of a short command's time
 
 
 def full_parser() -> Parser:

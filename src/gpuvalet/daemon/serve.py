@@ -16,7 +16,7 @@ from gpuvalet.daemon.log import log
 from gpuvalet.daemon.server import Server
 from gpuvalet.model.errors import Failure
 from gpuvalet.settings.config_file import load_config
-from gpuvalet.settings.home import Home
+from gpuvalet.settings.home import SYSTEM_CONFIG, Home
 
 LINGER_S = 30  # with nothing to do, for a daemon that was started on demand
 _PREDECESSOR_S = 3
@@ -63,6 +63,10 @@ def _prepare_folders(home: Home) -> bool:
     shared = home.is_system or load_config(home.config).shared
     if shared and os.geteuid() != 0:
         raise Failure("a shared daemon runs jobs as their users, so it needs root.", "Start it with sudo.")
+    if shared and not (home.is_system or home.is_chosen):
+        raise Failure(
+            f"other users would not find a daemon set up in {home.config}.", f"Move that file to {SYSTEM_CONFIG}."
+        )
     home.create()
     if shared:
         trust.require_trusted(home.folder, home.config, home.database, home.logs, home.runs, home.socket + ".new")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 MAX_COMMAND_BYTES = 16 * 1024
 MAX_ENVIRONMENT_BYTES = 1024 * 1024
+_FIRST_READ_BYTES = 16 * 1024  # a larger buffer costs more than the read itself
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
@@ -38,7 +39,8 @@ def read(pid: int | str, name: str, limit: int = 16 * 1024) -> bytes | None:
     except OSError:
         return None
     try:
-        return os.read(fd, limit)
+        data = os.read(fd, min(limit, _FIRST_READ_BYTES))
+        return data + os.read(fd, limit - len(data)) if len(data) == _FIRST_READ_BYTES else data
     except OSError:
         return None
     finally:

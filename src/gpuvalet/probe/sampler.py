@@ -6,9 +6,11 @@ the child loads NVML.
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import select
+import sys
 import time
 
 TYPE_CHECKING = False
@@ -125,6 +127,7 @@ class Sampler:
 def _let_go_of_everything_but(requests: int, answers: int) -> tuple[int, int]:
     """A stuck child must hold no terminal, pipe, lock or socket of its parent's."""
     os.setsid()
+    gc.freeze()  # or collecting would copy every page that it shares with its parent
     nowhere = os.open(os.devnull, os.O_RDWR)
     for fd in map(int, os.listdir("/proc/self/fd")):
         if fd not in (requests, answers):
@@ -149,6 +152,24 @@ def _open_driver(simulation: str | None) -> Driver:
         from gpuvalet.probe.simulated import SimulatedMachine
 
         return SimulatedMachine(simulation)
+    _skip_library_search()
     from gpuvalet.probe.nvml import Nvml
 
     return Nvml()
+
+
+def _skip_library_search() -> None:
+    """The binding imports ctypes.util, which takes a sixth of the time of `gpu`, for a function that it never calls.
+
+    The stand-in loads the real module if it ever does. It exists only in this child.
+    """
+
+    def find_library(name: str) -> str | None:
+        del sys.modules["ctypes.util"]
+        import ctypes.util
+
+        return ctypes.util.find_library(name)
+
+    stand_in = type(sys)("ctypes.util")
+    vars(stand_in).update(find_library=find_library)
+    sys.modules.setdefault("ctypes.util", stand_in)

@@ -8,7 +8,7 @@ from gpuvalet.model.units import format_memory, listed
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Make a job of a running process and its children, with a claim on the GPUs that they are on.\n"
+        "Make a job of a running process and its children, with a claim on the GPUs that they are on. "
         "It prints the job's id. Its output and its exit code stay with whoever started it."
     )
     parser.epilog = """examples:

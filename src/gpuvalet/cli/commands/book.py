@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = "Reserve whole GPUs for a person and a time. The queue puts nobody else's jobs on them."
     parser.epilog = """examples:
-  gpu book --for 3h                         one GPU, from now; prints the booking's id
-  eval "$(gpu book --for 3h --exports)"     and make this shell use it
+  gpu book --for 3h                       one GPU, from now; prints an id
+  eval "$(gpu book --for 3h --exports)"   and make this shell use it
   gpu book --gpus 2 --at 'tomorrow 9:00' --for 1h30m
   gpu book list
   eval "$(gpu book exports 4)"

@@ -13,7 +13,7 @@ _UNKILLABLE_S = 10
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Take jobs off the queue. Running ones get SIGTERM, and SIGKILL after the grace time;\n"
+        "Take jobs off the queue. Running ones get SIGTERM, and SIGKILL after the grace time; "
         "it returns once they have ended. An admin is asked before others' jobs are cancelled."
     )
     parser.epilog = """examples:

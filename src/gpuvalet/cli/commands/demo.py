@@ -3,7 +3,7 @@ import argparse
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Walk through the real commands on four simulated GPUs. It needs no GPU, uses a temporary\n"
+        "Walk through the real commands on four simulated GPUs. It needs no GPU, uses a temporary "
         "folder of its own, and leaves nothing running."
     )
     parser.epilog = "examples:\n  gpu demo\n  gpu demo --shell"

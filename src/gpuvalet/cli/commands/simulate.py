@@ -14,7 +14,7 @@ _MOST_USERS_SHOWN = 20
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Replay a trace through the real planner, with default settings. The trace is CSV, with the\n"
+        "Replay a trace through the real planner, with default settings. The trace is CSV, with the "
         "columns submit_s, user, gpus, mem_fraction and duration_s."
     )
     parser.epilog = "example:\n  gpu simulate trace.csv --gpus 8"

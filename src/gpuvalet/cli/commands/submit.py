@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "gpu submit [OPTIONS] -- CMD..."
     parser.description = (
-        "Queue a command and print its job's id. It runs in this folder and environment,\nalso after you log out."
+        "Queue a command and print its job's id. It runs in this folder and environment, also after you log out."
     )
     parser.epilog = """examples:
   gpu submit --time 2h -- python train.py
