@@ -1,0 +1,22 @@
+import os
+import platform
+import sys
+
+from bench import queueing, status, traces
+from bench.setup import Setup
+
+PARTS = {"status": status.run, "queue": queueing.run, "traces": traces.run}
+
+
+def main() -> None:
+    if unknown := set(sys.argv[1:]) - PARTS.keys():
+        sys.exit(f"unknown part {min(unknown)}; choose from {', '.join(PARTS)}")
+    setup = Setup()
+    print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}\n")
+    print("| measure | gpuvalet | target | | peers |\n|---|--:|--:|---|---|", flush=True)
+    for name in sys.argv[1:] or PARTS:
+        for row in PARTS[name](setup):
+            print(row, flush=True)
+
+
+main()

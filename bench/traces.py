@@ -1,0 +1,34 @@
+"""The planner on real traces, against EASY backfill. They are not part of the project: see docs/performance.md."""
+
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.measure import call, row
+from bench.setup import Setup
+from tests.machine import SHARED
+
+
+def run(setup: Setup) -> Iterator[str]:
+    folder = Path(os.environ.get("TRACES", SHARED / "traces"))
+    if not (folder / "baseline.py").exists():
+        print("No traces: set TRACES to a folder with them and baseline.py.", file=sys.stderr)
+        return
+    with setup.machine(0) as machine:
+        for trace in sorted(folder.glob("*.csv")):
+            began = time.perf_counter()
+            result = call(machine, [machine.command, "simulate", trace, "--gpus", 8, "--json"], keep_output=True)
+            yield row(
+                f"simulate {trace.stem}, {len(json.loads(result)['jobs']):,} jobs", time.perf_counter() - began, "s", 30
+            )
+            (machine.cwd / "result.json").write_text(result)
+            report = call(
+                machine, [sys.executable, folder / "baseline.py", trace, "--check", "result.json"], keep_output=True
+            )
+            ratios = dict(re.findall(r"(\w+)=([\d.]+)", report.partition("result/easy")[2]))
+            yield row(f"{trace.stem}, mean slowdown, of EASY's", float(ratios["mean_slowdown"]), "", 0.4)
+            yield row(f"{trace.stem}, longest wait, of EASY's", float(ratios["max_wait_s"]), "", 1.5)
