@@ -1,0 +1,49 @@
+import os
+import threading
+import time
+
+from gpuvalet.probe import host, procfs
+from gpuvalet.probe.assemble import assemble
+from gpuvalet.probe.collector import Collector
+
+
+class OneGpu:
+    def __init__(self, *pids):
+        self.pids = pids
+
+    def count(self):
+        return 1
+
+    def version(self):
+        return "1"
+
+    def read_gpu(self, index, into, extras):
+        into["processes"] = [{"pid": pid} for pid in self.pids]
+
+
+def processes(collector, seconds=20):
+    return assemble(collector.collect(time.monotonic() + seconds, ()), "driver").gpus[0].processes
+
+
+def test_a_process_whose_command_line_blocks_holds_up_no_other(monkeypatch):
+    stuck, sound = sorted((os.getpid(), os.getppid()))
+    released, reads, argv = threading.Event(), [], procfs.argv
+
+    def blocking_argv(pid):
+        reads.append(pid)
+        return released.wait() and [] if pid == stuck else argv(pid)
+
+    monkeypatch.setattr(procfs, "argv", blocking_argv)
+    collector = Collector(OneGpu(stuck, sound))
+    first, second = processes(collector, seconds=1)
+    processes(collector)
+    released.set()
+    assert (first.argv, first.user is not None) == ((procfs.stat(stuck).name,), True)
+    assert len(second.argv) == len(argv(sound)) and reads.count(stuck) == 1
+
+
+def test_in_a_pid_namespace_a_process_with_no_gpu_open_is_not_taken_for_the_listed_one(monkeypatch):
+    assert processes(Collector(OneGpu(os.getpid())))[0].user is not None
+    monkeypatch.setattr(host, "driver_pids_may_be_foreign", lambda: True)
+    (process,) = processes(Collector(OneGpu(os.getpid())))
+    assert (process.hidden, process.user, process.command) == (True, None, None)
