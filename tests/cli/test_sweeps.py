@@ -54,7 +54,8 @@ def test_a_file_of_commands_reads_the_same_however_it_was_saved(tmp_path, encodi
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [("# none\n", "no command"), ("true\necho 'a\n", "line 2"), ("a \\", "backslash")]
+    ("text", "cause"),
+    [("# none\n", "no command"), ("true\necho 'a\n", "line 2"), ("a \\", "backslash"), ("a\xa0b", "no-break")],
 )
 def test_a_bad_file_of_commands_is_refused_with_the_cause(tmp_path, text, cause):
     (tmp_path / "commands").write_text(text)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 import shlex
 import shutil
@@ -67,6 +68,9 @@ def commands_in(path: str) -> list[Command]:
 def _command(line: str, number: int) -> Command:
     if "\0" in line:
         raise BadInput(f"line {number} is not text.")
+    if "\xa0" in line:
+        raise BadInput(f"line {number} has a no-break space, as pasting from a page leaves.", "Retype it as a space.")
+    line = os.fsdecode(line.encode("utf-8", "surrogateescape"))  # as an argument would be, whatever the locale
     if _NEEDS_A_SHELL.search(line):
         return [_shell(), "-c", line]
     try:

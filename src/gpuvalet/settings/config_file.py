@@ -124,7 +124,10 @@ def _parse(text: str, path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        raise BadInput(f"{path} is not valid TOML: {error}.", 'Sizes and times go in quotes: mem = "8G".') from None
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1][:100] if place else ""
+        hint = 'Sizes and times go in quotes: mem = "8G".' if re.search(r"= *[\d.]+[a-zA-Z%]", line) else ""
+        raise BadInput(f"{path} is not valid TOML: {error}{f': {line!r}' if line else ''}.", hint) from None
     except RecursionError:
         raise BadInput(f"{path} is nested too deeply.") from None
 
