@@ -7,12 +7,13 @@ below this process's own, in whichever version of cgroups has the controller.
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuvalet.probe import procfs
 
 MOUNT = "/sys/fs/cgroup"
+SYSTEMD_MARK = "/run/systemd/system"
 _PERIOD_US = 100_000
 _SYSTEMD_S = 2
 
@@ -27,7 +28,7 @@ def confine(pid: int, name: str, cpus: float | None, ram_mib: int | None) -> Con
     wanted = {controller: amount for controller, amount in (("cpu", cpus), ("memory", ram_mib)) if amount}
     if not wanted:
         return Confined()
-    if os.path.isdir("/run/systemd/system"):
+    if os.path.isdir(SYSTEMD_MARK):
         folders = _in_scope(pid, name, wanted)
     else:
         folders = {controller: _in_own_group(pid, name, controller, amount) for controller, amount in wanted.items()}
@@ -47,7 +48,9 @@ def ran_out_of_ram(folders: Iterable[str]) -> bool:
 
 def remove(folders: Iterable[str]) -> None:
     for folder in folders:
-        if not folder.endswith(".scope"):  # systemd removes its own
+        if folder.endswith(".slice"):
+            _ask_systemd("StopUnit", "ss", os.path.basename(folder), "replace")
+        elif not folder.endswith(".scope"):  # systemd removes those itself
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
 
@@ -81,6 +84,10 @@ def _in_own_group(pid: int, name: str, controller: str, amount: float) -> str | 
     (limit, value), *optional = _settings(controller, version, amount)
     try:
         if version == 2:
+            # Only the root, which has no type, may both hold processes and hand out controllers. Elsewhere the
+            # kernel takes "+cpu" as a wish for threaded groups, and then lets no process into any child.
+            if os.path.exists(f"{parent}/cgroup.type"):
+                return None
             _write(f"{parent}/cgroup.subtree_control", f"+{controller}")
         elif not os.path.exists(f"{parent}/cgroup.procs"):
             return None
@@ -97,36 +104,52 @@ def _in_own_group(pid: int, name: str, controller: str, amount: float) -> str | 
 
 
 def _in_scope(pid: int, name: str, wanted: dict[str, float]) -> dict[str, str | None]:
-    scope = f"{name}.scope"
-    properties = [["PIDs", "au", "1", str(pid)], ["CollectMode", "s", "inactive-or-failed"]]
-    if "cpu" in wanted:
-        properties.append(["CPUQuotaPerSecUSec", "t", str(round(wanted["cpu"] * 1e6))])
-    if "memory" in wanted:
-        properties += [["MemoryMax", "t", str(int(wanted["memory"]) << 20)], ["MemorySwapMax", "t", "0"]]
-    command = [
-        *("busctl", "--system" if os.geteuid() == 0 else "--user", f"--timeout={_SYSTEMD_S}", "--quiet", "call"),
-        *("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"),
-        *("StartTransientUnit", "ssa(sv)a(sa(sv))", scope, "fail", str(len(properties))),
-        *(word for words in properties for word in words),
-        "0",
+    """A scope vanishes with its last process, so it gets a slice of its own, which keeps the count of OOM kills."""
+    scope, own_slice = f"{name}.scope", f"{'system-' if os.geteuid() == 0 else ''}{name.replace('-', '_')}.slice"
+    properties = [
+        ("PIDs", "au", "1", str(pid)),
+        ("Slice", "s", own_slice),
+        ("CollectMode", "s", "inactive-or-failed"),
+        # Otherwise a shutdown ends the job before its keeper, which takes that for the job's own doing.
+        ("KillMode", "s", "process"),
     ]
-    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
-    bus = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
-    try:
-        if os.waitpid(os.posix_spawn("/usr/bin/busctl", command, bus, file_actions=quiet), 0)[1]:
-            return {}
-    except OSError:
+    if "cpu" in wanted:
+        properties.append(("CPUQuotaPerSecUSec", "t", str(round(wanted["cpu"] * 1e6))))
+    if "memory" in wanted:
+        properties += [("MemoryMax", "t", str(int(wanted["memory"]) << 20)), ("MemorySwapMax", "t", "0")]
+    slices = ("1", own_slice, *_array([("MemoryAccounting", "b", "true")]))
+    if not _ask_systemd("StartTransientUnit", "ssa(sv)a(sa(sv))", scope, "fail", *_array(properties), *slices):
         return {}
     deadline = time.monotonic() + _SYSTEMD_S
     while scope.encode() not in (procfs.read(pid, "cgroup") or b"") and time.monotonic() < deadline:
         time.sleep(0.005)  # systemd answers before it moves the process
-    folders: dict[str, str | None] = {}
+    counted_in = os.path.dirname((_folder_of(pid, "memory") or ("", 2))[0])
+    # With no folder to read, the slice's bare name is still needed, to stop it.
+    folders: dict[str, str | None] = {"slice": counted_in if counted_in.endswith(own_slice) else own_slice}
     for controller, amount in wanted.items():
         # A user's manager accepts limits whose controller was not delegated to it.
         folder, version = _folder_of(pid, controller) or ("", 2)
         limit = _settings(controller, version, amount)[0][0]
         folders[controller] = folder if folder.endswith(scope) and os.path.exists(f"{folder}/{limit}") else None
     return folders
+
+
+def _array(properties: Sequence[Sequence[str]]) -> list[str]:
+    return [str(len(properties)), *(word for words in properties for word in words)]
+
+
+def _ask_systemd(method: str, signature: str, *arguments: str) -> bool:
+    command = [
+        *("busctl", "--system" if os.geteuid() == 0 else "--user", f"--timeout={_SYSTEMD_S}", "--quiet", "call"),
+        *("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"),
+        *(method, signature, *arguments),
+    ]
+    quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+    bus = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}
+    try:
+        return os.waitpid(os.posix_spawn("/usr/bin/busctl", command, bus, file_actions=quiet), 0)[1] == 0
+    except OSError:
+        return False
 
 
 def _write(path: str, value: object) -> None:
