@@ -13,11 +13,14 @@ def never_fits(request: Request, snapshot: Snapshot, config: Config, inside: Job
     board = Board.of(snapshot, config, [inside] if inside else [], ())
     if (request.cpus or 0) > board.cpus:
         return _never(
-            f"this machine has {board.cpus:g} CPU cores, and you asked for {request.cpus:g}.", "Ask for fewer."
+            f"this machine has {plural(board.cpus, 'CPU core')}, and you asked for {request.cpus:g}.", "Ask for fewer."
         )
     if (request.ram_mib or 0) > board.ram_mib:
         have, asked = format_memory(board.ram_mib), format_memory(request.ram_mib)
         return _never(f"this machine has {have} of RAM, and you asked for {asked}.", "Ask for less.")
+    if inside and not board.host_has_room(request):
+        text = f"this runs inside job {inside.id}, which holds the CPU cores or RAM that it would wait for."
+        return _never(text, "Ask for less, here or for that job.")
     if not request.gpus or request.cpu_fallback:
         return None
     if snapshot.failure:  # a driver that hangs may yet answer
@@ -47,13 +50,14 @@ def _bad_name(request: Request, board: Board) -> Reason | None:
         if not rooms:
             if not name.isdecimal() and any(_may_return(room) and not room.device.uuid for room in board.rooms):
                 continue  # it may be the one that cannot be read
-            return _never(f"there is no GPU {name} here; there are {cards}.", "`gpu` lists them.")
-        if not name.isdecimal() and len(rooms) > 1:
-            return _never(f"{name} is the beginning of {len(rooms)} UUIDs.", "Give more of it.")
-        if any(rooms[0] is other for other in seen):
+            return _never(f"there is no GPU {name} here; this machine has {cards or 'none'}.", "`gpu` lists them.")
+        meant = {(room.card if room.card.is_called(name) else room.device).label for room in rooms}
+        if len(meant) > 1:
+            return _never(f"{name} is the beginning of {len(meant)} UUIDs.", "Give more of it.")
+        if rooms[0] in seen:
             return _never(f"{rooms[0].device.label} is named twice.", "Name each GPU once.")
         if all(room.closed and not _may_return(room) for room in rooms):
-            return _never(f"GPU {name} is {rooms[0].closed}.", "Choose another.")
+            return _never(f"{meant.pop()} is {rooms[0].closed}.", "Choose another.")
         seen += rooms
     return None
 
@@ -63,7 +67,8 @@ def _too_few(request: Request, board: Board, rooms: list[Room]) -> Reason | None
         return None
     if request.gpus > 1 and any(room.device.mig is not None for room in board.rooms):
         return _never(
-            f"you asked for {request.gpus} GPUs, and {len(rooms)} are without MIG; a job can use one instance only.",
+            f"you asked for {request.gpus} GPUs, and can have {len(rooms)} without MIG; "
+            "a job can use one instance only.",
             "Ask for fewer.",
         )
     if request.gpu_ids:
@@ -78,8 +83,8 @@ def _too_few(request: Request, board: Board, rooms: list[Room]) -> Reason | None
 
 def _too_small(request: Request, board: Board, rooms: list[Room]) -> Reason | None:
     # A GPU that cannot be read is taken to be no larger than the largest that can.
-    largest = max((room.capacity_mib or 0 for room in board.rooms), default=0)
-    sizes = [room.capacity_mib or largest for room in rooms]
+    largest = max((room.most_mib for room in board.rooms), default=0)
+    sizes = [room.most_mib or largest for room in rooms]
     if request.memory_mib is None or not largest or not sizes:
         return None
     enough = sum(size >= request.memory_mib for size in sizes)
@@ -102,6 +107,8 @@ def _held_by_parent(request: Request, rooms: list[Room], parent: Job) -> Reason 
     def can_join(room: Room) -> bool:
         if not room.tenants:
             return True
+        if room.device.compute_mode == "exclusive":
+            return False
         claim, need = room.tenants[0][1].memory_mib, room.need_mib(request)
         return claim is not None and need is not None and claim + need <= (room.capacity_mib or 0)
 

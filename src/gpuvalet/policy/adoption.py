@@ -20,12 +20,19 @@ def grants_for(
     def is_own(process: Process) -> bool:
         return (root.pid, root.start_ticks) in process.lineage
 
+    if snapshot.failure:
+        return snapshot.failure
+    for name in request.gpu_ids:
+        if not any(device.is_called(name) for device in snapshot.devices):
+            return Reason("no_gpu", f"there is no GPU {name} here.", "`gpu` lists them; name a MIG instance by UUID.")
     grants = []
     for room in Board.of(snapshot, Config(), running, ()).rooms:
         device = room.device
         own = [process for process in device.processes or () if is_own(process)]
         if not own and not any(map(device.is_called, request.gpu_ids)):
             continue
+        if room.closed and not own:
+            return Reason("no_room", f"{device.label} is {room.closed}.", "Choose another.")
         if whole := next((job for job, grant in room.tenants if grant.memory_mib is None), None):
             return Reason(
                 "no_room", f"{device.label} is granted to {whole.title}.", "Adopt it once that job has ended."
@@ -41,8 +48,6 @@ def grants_for(
             return Reason("no_room", f"{device.label} has only {most} for it.", "Ask for less.")
         grants.append(Grant.of(device, claim_mib))
     if not grants:
-        text = f"process {root.pid} is on no GPU{'' if not request.gpu_ids else ', and none has that name'}."
-        return snapshot.failure or Reason(
-            "no_gpu", text, "Name the one that it will use with --gpu-ids, or pass --gpus 0."
-        )
+        advice = "Name the one that it will use with --gpu-ids, or pass --gpus 0."
+        return Reason("no_gpu", f"process {root.pid} is on no GPU.", advice)
     return tuple(grants)

@@ -15,18 +15,24 @@ _RESIDUE_MIB = 32  # an empty card shows a few MiB, and 100% must still fit
 _LEAST_CPU_SLOTS = 8
 
 
-@dataclass
+@dataclass(eq=False)
 class Room:
     """One GPU or MIG instance."""
 
     device: Gpu
+    card: Gpu  # the device itself, unless that is a MIG instance
     closed: str | None  # why no job may be put here
-    capacity_mib: int | None  # the most that a job can ever have
+    capacity_mib: int | None  # all but the driver's reserve
     available_mib: int
     has_outsiders: bool  # work that is no job's, with no known end
     has_desktop: bool
     tenants: tuple[tuple[Job, Grant], ...]
     bookings: Sequence[Booking]
+
+    @property
+    def most_mib(self) -> int:
+        """The largest claim that is sure to fit once it is empty; 0 when that is unknown."""
+        return max(self.capacity_mib - _RESIDUE_MIB, self.available_mib) if self.capacity_mib else 0
 
     def need_mib(self, request: Request) -> int | None:
         if request.memory_pct is not None:
@@ -40,7 +46,7 @@ class Room:
         return not request.gpu_ids or any(map(self.is_called, request.gpu_ids))
 
     def is_called(self, name: str) -> bool:
-        return self.device.is_called(name) or name == str(self.device.index)
+        return self.device.is_called(name) or self.card.is_called(name)
 
     def has_room(self, request: Request) -> bool:
         if self.closed:
@@ -57,6 +63,12 @@ class Room:
             if booking.user != user and booking.start <= end and start < booking.end:
                 return booking
         return None
+
+    def is_booked_by(self, user: str, now: float) -> bool:
+        return any(booking.user == user and booking.start <= now < booking.end for booking in self.bookings)
+
+    def is_held_by(self, user: str) -> bool:
+        return any(job.user == user for job, _ in self.tenants)
 
     def used_by(self, job: Job) -> int:
         return sum(process.memory_mib or 0 for process in self.device.processes or () if process.job == job.id)
@@ -77,7 +89,7 @@ class Board:
         rooms = [_room(device, cards[device.index], config, running, bookings) for device in snapshot.devices]
         board = cls(rooms, snapshot.cpus or math.inf, snapshot.ram_mib or math.inf)
         for job in running:
-            board._take_host(job.request, 1)
+            board._take_host(job, 1)
         return board
 
     def copy(self) -> Board:
@@ -96,19 +108,20 @@ class Board:
         return (not cpus or cpus <= self.free_cpus + 1e-9) and (not ram_mib or ram_mib <= self.free_ram_mib)
 
     def devices_of(self, user: str) -> int:
-        return sum(any(job.user == user for job, _ in room.tenants) for room in self.rooms)
+        return sum(room.is_held_by(user) for room in self.rooms)
 
-    def place(self, job: Job, grants: Sequence[Grant]) -> None:
-        self._take_host(job.request, 1)
+    def place(self, job: Job) -> None:
+        """As it will be once the job has started on its grants."""
+        self._take_host(job, 1)
         for room in self.rooms:
-            for grant in grants:
+            for grant in job.grants:
                 if grant.is_on(room.device):
                     room.tenants += ((job, grant),)
                     room.available_mib -= grant.memory_mib or 0
 
     def remove(self, job: Job) -> None:
         """As it will be once the job has ended."""
-        self._take_host(job.request, -1)
+        self._take_host(job, -1)
         for room in self.rooms:
             for tenant, grant in room.tenants:
                 if tenant.id == job.id:
@@ -118,9 +131,15 @@ class Board:
                     if not room.tenants and not room.has_outsiders:
                         room.available_mib = max(room.available_mib, _empty_mib(room))
 
-    def _take_host(self, request: Request, times: int) -> None:
+    def _take_host(self, job: Job, times: int) -> None:
+        request = job.request if job.grants else without_gpus(job.request)
         self.free_cpus -= times * self.cpus_for(request)
         self.free_ram_mib -= times * (request.ram_mib or 0)
+
+
+def without_gpus(request: Request) -> Request:
+    """What a job needs once it has fallen back to the CPU."""
+    return replace(request, gpus=0, gpu_ids=())
 
 
 def _room(device: Gpu, card: Gpu, config: Config, running: Sequence[Job], bookings: Sequence[Booking]) -> Room:
@@ -131,13 +150,14 @@ def _room(device: Gpu, card: Gpu, config: Config, running: Sequence[Job], bookin
     traced = any(not (process.hidden or process.container) for process in strangers)
     room = Room(
         device=device,
+        card=card,
         closed=_closed(device, card, config),
         capacity_mib=_capacity_mib(device),
         available_mib=device.memory_free_mib or 0,
         has_outsiders=traced or (bool(untraced) and not tenants),
         has_desktop=occupancy.has_desktop(device),
         tenants=tenants,
-        bookings=[booking for booking in bookings if booking.covers(device)],
+        bookings=[booking for booking in bookings if booking.covers(device) or booking.covers(card)],
     )
     for job, grant in tenants:  # a claim counts from the grant, before the job allocates
         room.available_mib -= max((grant.memory_mib or 0) - room.used_by(job), 0)

@@ -19,7 +19,10 @@ def place_booking(
     start, end = span
     most = state.limits.get(user, Limits()).gpus
     overlapping = [other for other in state.bookings if other.user == user and other.start < end and start < other.end]
-    booked = sum(len(other.grants) for other in overlapping)
+    moments = [max(other.start, start) for other in overlapping]
+    booked = max(
+        (sum(len(other.grants) for other in overlapping if other.start <= at < other.end) for at in moments), default=0
+    )
     if most is not None and booked + request.gpus > most:
         text = f"{user} may hold {plural(most, 'GPU')} at once, and has booked {booked} for that time."
         return Reason("limit", text, "Cancel a booking, or book another time.")
@@ -44,7 +47,8 @@ def place_booking(
     if grants is not None:
         return grants
     causes = [cause for room in suited if (cause := obstacle(room))] or ["there are too few"]
-    causes[3:] = [f"{len(causes) - 3} more are taken"] if len(causes) > 3 else []
+    if len(causes) > 3:
+        causes[2:] = [f"{len(causes) - 2} more are taken"]
     return Reason(
         "no_room", f"cannot book {plural(request.gpus, 'GPU')}: {listed(causes)}.", "Try another time with --at."
     )

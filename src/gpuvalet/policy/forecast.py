@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpuvalet.model.config import Config
-from gpuvalet.model.job import DONE, RUNNING, Job
+from gpuvalet.model.job import RUNNING, Job
 from gpuvalet.model.snapshot import Gpu, Snapshot
 from gpuvalet.policy.actions import Refuse, Start
 from gpuvalet.policy.history import gpus_held
@@ -29,11 +29,14 @@ def estimate_starts(snapshot: Snapshot, state: State, config: Config, now: float
     if state.paused or not state.lanes:
         return {}
     most_plans = min(max(_MAX_LANE_VISITS // len(state.lanes), 2), 2 * MAX_ESTIMATES)
-    queue = Queue.front_of(state.lanes, min(MAX_ESTIMATES, most_plans))
+    depth = min(MAX_ESTIMATES, most_plans)
+    # Beyond the end of a lane that was cut short, others would seem to start in place of its jobs.
+    most_starts = depth if any(len(lane.jobs) > depth for lane in state.lanes) else MAX_ESTIMATES
+    queue = Queue.front_of(state.lanes, depth)
     starts = {}
     for job in play(snapshot, state, config, now, queue, most_plans=most_plans):
         starts[job.id] = job.started or now
-        if len(starts) >= MAX_ESTIMATES:
+        if len(starts) >= most_starts:
             break
     return starts
 
@@ -66,7 +69,7 @@ def play(
         history.accrue(now, gpus_held(snapshot, running.values()))
         while ends and ends[0][0] <= now:
             ended = running.pop(heapq.heappop(ends)[1])
-            history.note_end(replace(ended, state=DONE, ended=now))
+            history.note_end(replace(ended, ended=now))  # not as done: a forecast must not learn from itself
             snapshot = _without(snapshot, ended)
         while coming and (coming[0].ready or 0) <= now:
             queue.add(coming.popleft())
@@ -91,6 +94,8 @@ def play(
 
 def _without(snapshot: Snapshot, job: Job) -> Snapshot:
     def freed(gpu: Gpu) -> Gpu:
+        if gpu.instances:  # the card's own figures need privileges, and no plan reads them
+            return replace(gpu, instances=tuple(map(freed, gpu.instances)))
         mib = sum(process.memory_mib or 0 for process in gpu.processes or () if process.job == job.id)
         if gpu.processes is None or gpu.memory_used_mib is None or gpu.memory_free_mib is None:
             return gpu
@@ -99,9 +104,8 @@ def _without(snapshot: Snapshot, job: Job) -> Snapshot:
             processes=tuple(process for process in gpu.processes if process.job != job.id),
             memory_used_mib=gpu.memory_used_mib - mib,
             memory_free_mib=gpu.memory_free_mib + mib,
-            instances=gpu.instances and tuple(map(freed, gpu.instances)),
         )
 
-    if not any(process.job == job.id for gpu in snapshot.gpus for process in gpu.processes or ()):
+    if not any(process.job == job.id for device in snapshot.devices for process in device.processes or ()):
         return snapshot
     return replace(snapshot, gpus=tuple(map(freed, snapshot.gpus)))

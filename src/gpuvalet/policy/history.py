@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from gpuvalet.model.job import DONE, Job
+from gpuvalet.model.job import ADOPTED, DONE, Job
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.policy.actions import Start
 from gpuvalet.policy.occupancy import holders
@@ -22,6 +22,7 @@ class History:
 
     used_gpu_s: dict[str, float] = field(default_factory=dict)  # by user, decayed
     last_start: dict[str, float] = field(default_factory=dict)  # by user
+    last_end: dict[str, float] = field(default_factory=dict)  # by user
     typical_s: dict[str, float] = field(default_factory=dict)  # by kind of job, least recent first
     longest_s: float = 0.0
     last_turn_was_overdue: bool = False
@@ -29,7 +30,11 @@ class History:
 
     def copy(self) -> History:
         return replace(
-            self, used_gpu_s={**self.used_gpu_s}, last_start={**self.last_start}, typical_s={**self.typical_s}
+            self,
+            used_gpu_s={**self.used_gpu_s},
+            last_start={**self.last_start},
+            last_end={**self.last_end},
+            typical_s={**self.typical_s},
         )
 
     def accrue(self, now: float, held: Mapping[str, float], watched_s: float = float("inf")) -> None:
@@ -49,9 +54,11 @@ class History:
     def note_end(self, job: Job) -> None:
         if job.started is None or job.ended is None:
             return
+        self.last_end[job.user] = job.ended
         took_s = max(job.ended - job.started, 0)
         self.longest_s = max(self.longest_s, took_s)
-        if job.state == DONE:  # a crash says nothing of how long the work takes
+        # A crash says nothing of how long the work takes, and an adopted job was seen only in part.
+        if job.state == DONE and job.kind != ADOPTED:
             before_s = self.typical_s.pop(_kind(job), took_s)
             self.typical_s[_kind(job)] = (before_s + took_s) / 2
             if len(self.typical_s) > _MAX_KINDS:

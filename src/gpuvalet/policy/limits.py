@@ -5,7 +5,7 @@ from collections.abc import Collection
 from gpuvalet.model.config import Config, Limits
 from gpuvalet.model.job import PRIORITIES, Request
 from gpuvalet.model.reason import Reason
-from gpuvalet.model.units import format_duration, plural
+from gpuvalet.model.units import format_exact_duration, plural
 
 MAX_QUEUED = 100_000  # a user, unless configured
 
@@ -33,10 +33,10 @@ def over_limit(request: Request, limits: Limits, queued_after: int) -> Reason | 
     """Why a request is not taken. `queued_after` counts the user's queued jobs with the new ones."""
     if limits.gpus is not None and request.gpus > limits.gpus:
         return _limit(f"you may hold {plural(limits.gpus, 'GPU')} at once, and asked for {request.gpus}.")
-    if limits.time_s is not None and (request.time_s or 0) > limits.time_s:
+    if limits.time_s is not None and request.time_s and request.time_s > limits.time_s:
         return _limit(
-            f"you may hold GPUs for {format_duration(limits.time_s)} at a time, "
-            f"and asked for {format_duration(request.time_s)}."
+            f"you may hold GPUs for {format_exact_duration(limits.time_s)} at a time, "
+            f"and asked for {format_exact_duration(request.time_s)}."
         )
     if limits.priority and PRIORITIES.index(request.priority) > PRIORITIES.index(limits.priority):
         return _limit(f"the highest priority that you may use is {limits.priority}.")

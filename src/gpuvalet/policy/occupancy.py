@@ -72,7 +72,9 @@ def state_of(gpu: Gpu, grants: Sequence[Grant] = ()) -> str:
         return UNKNOWN
     if gpu.instances:
         states = {state_of(instance, grants) for instance in gpu.instances}
-        return next(state for state in (BUSY, RESERVED, UNKNOWN, FREE) if state in states)
+        if states & {BUSY, IDLE}:  # the driver does not measure the load of an instance
+            return BUSY
+        return next(state for state in (RESERVED, UNKNOWN, FREE) if state in states)
     resting_pct = _DESKTOP_UTILIZATION_PCT if has_desktop(gpu) else 0
     if is_taken(gpu):
         return IDLE if gpu.utilization_pct is not None and gpu.utilization_pct <= resting_pct else BUSY

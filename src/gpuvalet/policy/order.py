@@ -44,7 +44,8 @@ class Order:
         """Lower goes first."""
         since = ready = job.ready or 0.0
         if self._queued[job.user] > BACKLOG_A_USER:
-            since = max(ready, self._last_start.get(job.user, ready))
+            # The end counts too: the time for which the user's own job held the GPU is not waiting.
+            since = max(ready, self._last_start.get(job.user, ready), self._history.last_end.get(job.user, ready))
         elif lane in self._moved:
             since = max(ready, self._moved[lane])
         # A guess from history does not reorder one user's jobs: they expect them in the order given.

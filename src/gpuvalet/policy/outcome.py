@@ -5,13 +5,13 @@ from dataclasses import replace
 from gpuvalet.model.job import ADOPTED, CANCELLED, DONE, FAILED, FOREGROUND, QUEUED, Job
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.run_record import CANNOT_START, EXITED, TERMINATED, TIME_LIMIT, RunRecord
-from gpuvalet.model.units import format_duration, format_memory
+from gpuvalet.model.units import format_exact_duration, format_memory
 
 CANCELLING = "cancelled"
 
 
 def time_is_up(job: Job) -> Reason:
-    text = f"reached its time limit of {format_duration(job.request.time_s)}"
+    text = f"reached its time limit of {format_exact_duration(job.request.time_s or 0)}"
     return Reason(TIME_LIMIT, text, "Ask for more with --time.")
 
 
@@ -54,6 +54,8 @@ def _verdict(job: Job, record: RunRecord, rebooted: bool, out_of_ram: bool) -> t
         return CANCELLED, Reason("abandoned", "its `gpu run` ended before the command began")
     if code is None:
         return FAILED, Reason("keeper_lost", "its keeper was killed, so its exit code is unknown")
+    if out_of_ram and job.request.ram_mib is None:
+        return FAILED, Reason("out_of_ram", "was killed when the machine ran out of RAM")
     if out_of_ram:
         return FAILED, Reason("out_of_ram", f"used more than its {format_memory(job.request.ram_mib)} of RAM")
     if record.how == CANNOT_START:

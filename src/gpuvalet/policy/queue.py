@@ -25,6 +25,24 @@ class Lane:
     def first(self) -> Job:
         return next(iter(self.jobs.values()))
 
+    def insert(self, job: Job) -> None:
+        """In order of age. Its place is at the end, or near the front when its start came to nothing."""
+        older: list[int] = []
+        younger: list[int] = []
+        for front, back in zip(self.jobs.values(), reversed(self.jobs.values()), strict=True):
+            if _age(back) < _age(job):
+                break
+            if _age(front) > _age(job):
+                self.jobs[job.id] = job
+                for job_id in (job.id, *reversed(older)):
+                    self.jobs.move_to_end(job_id, last=False)
+                return
+            older.append(front.id)
+            younger.append(back.id)
+        self.jobs[job.id] = job
+        for job_id in reversed(younger):
+            self.jobs.move_to_end(job_id)
+
 
 class Queue:
     def __init__(self, jobs: Iterable[Job] = ()) -> None:
@@ -37,14 +55,12 @@ class Queue:
         return bool(self._by_user or self._impatient)
 
     def add(self, job: Job) -> None:
-        if not job.request.wait or job.request.cpu_fallback:
+        if not job.request.wait:
             lane = self._impatient[job.id] = Lane()
         else:
             lanes, key = self._by_user.setdefault(job.user, OrderedDict()), _likeness(job)
             lane = lanes.get(key) or lanes.setdefault(key, Lane())
-        lane.jobs[job.id] = job
-        if (job.ready or 0, job.id) < (lane.first.ready or 0, lane.first.id):  # its start came to nothing
-            lane.jobs.move_to_end(job.id, last=False)
+        lane.insert(job)
 
     def remove(self, job: Job, started: float | None = None) -> None:
         if self._impatient.pop(job.id, None) or not (lane := self.lane_of(job)):
@@ -80,6 +96,10 @@ class Queue:
         return queue
 
 
+def _age(job: Job) -> tuple[float, int]:
+    return job.ready or 0, job.id
+
+
 def _likeness(job: Job) -> Hashable:
     request = job.request
     length = request.time_s and round(math.log2(request.time_s) * _STEPS_A_DOUBLING) + 0.5
@@ -91,6 +111,7 @@ def _likeness(job: Job) -> Hashable:
         request.memory_pct,
         request.cpus,
         request.ram_mib,
+        request.cpu_fallback,
         length,
         job.inside,
     )

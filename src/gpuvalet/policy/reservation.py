@@ -1,7 +1,7 @@
 """The first job that cannot start holds its place; others may pass only where they do not delay it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuvalet.model.job import Grant, Job
 from gpuvalet.policy.board import Board
@@ -28,7 +28,7 @@ def reserve(
 ) -> Reservation | None:
     """None when no job's end would make room, as when outside work holds the GPUs: that has no end to wait for."""
     request, then = job.request, board.copy()
-    usable_now = {id(later) for later, room in zip(then.rooms, board.rooms, strict=True) if room.has_room(request)}
+    usable_now = {later for later, room in zip(then.rooms, board.rooms, strict=True) if room.has_room(request)}
     events: list[tuple[float, Job | None]] = [
         (_expected_end(other, job, duration_s(other), now), other) for other in running if other.id != job.inside
     ]
@@ -47,9 +47,9 @@ def reserve(
             and not room.booking_against(job.user, moment, moment + duration_s(job))
         ]
         # What is usable now is best left to others meanwhile.
-        grants = choose(request, rooms, distances, lambda room: id(room) in usable_now)
+        grants = choose(request, rooms, distances, lambda room: room in usable_now)
         if grants is not None:
-            then.place(job, grants)
+            then.place(replace(job, grants=grants))
             return Reservation(job, moment, grants, then)
     return None
 

@@ -29,14 +29,20 @@ def after(unfinished: int, example: int) -> Reason:
     return Reason("after", f"waiting for job {example}{more} to succeed")
 
 
-def at_limit(job: Job, holds: int, most: int) -> Reason:
-    return Reason("limit", f"{job.user} holds {holds} of the {plural(most, 'GPU')} allowed at once")
+def at_limit(job: Job, holds: int, most: float) -> Reason:
+    needs = f", and this job needs {job.request.gpus}" if holds < most else ""
+    return Reason("limit", f"{job.user} holds {plural(holds, 'GPU')} and may hold {most:g} at once{needs}")
+
+
+def limit_held_by_parent(job: Job, most: float) -> Reason:
+    text = f"you may hold {plural(most, 'GPU')} at once, and job {job.inside}, which this runs inside, leaves too few."
+    return Reason("limit", text, "Run the command without `gpu run`; it already has that job's GPUs.")
 
 
 def for_host(request: Request, board: Board, kept_for: Job | None) -> Reason:
     cpus = board.cpus_for(request)
     if cpus > board.free_cpus + 1e-9:
-        asked = f"{request.cpus:g} CPU cores" if request.cpus else "a CPU core"
+        asked = plural(request.cpus, "CPU core") if request.cpus else "a CPU core"
         return Reason(
             "cpus", f"waiting for {asked}: jobs have claimed {board.cpus - board.free_cpus:g} of {board.cpus:g}"
         )
@@ -59,25 +65,33 @@ def for_gpus(request: Request, board: Board, obstacle: Callable[[Room], str | No
     if len(parts) > _MOST_NAMED:
         others = sum(len(rooms) for rooms in list(by_cause.values())[_MOST_NAMED - 1 :])
         parts[_MOST_NAMED - 1 :] = [f"{others} more have no room"]
-    roomiest = max((room.available_mib for room in suited if _is_shareable(room)), default=0)
-    could_share = not request.shares and request.gpus == 1 and roomiest >= 1024
-    advice = f"With --mem {roomiest // 1024}G or less it could share a GPU." if could_share else ""
-    return Reason("no_room", f"waiting for {_wanted(request)}: {'; '.join(parts) or 'no such GPU is there'}", advice)
+    text = f"waiting for {_wanted(request)}: {'; '.join(parts) or 'no such GPU is there'}"
+    if request.shares or request.gpus != 1:
+        return Reason("no_room", text)
+    roomiest = max((room.available_mib for room in suited if _is_shareable(room) and not room.bookings), default=0)
+    advice = f"With --mem {roomiest // 1024}G or less it could share a GPU." if roomiest >= 1024 else ""
+    return Reason("no_room", text, advice)
 
 
 def gave_up(reason: Reason) -> Reason:
-    text = f"no room for {reason.text[12:]}" if reason.text.startswith("waiting for ") else reason.text
-    return Reason(reason.code, text.rstrip(".") + ".", reason.advice or "Leave out --no-wait to wait for it.")
+    return Reason(reason.code, _as_final(reason.text), reason.advice or "Leave out --no-wait to wait for it.")
+
+
+def fell_back(reason: Reason) -> Reason:
+    return Reason(reason.code, _as_final(reason.text), reason.advice or "Leave out --cpu-fallback to wait for it.")
+
+
+def _as_final(text: str) -> str:
+    if text.startswith("waiting for "):
+        text = f"no room for {text.removeprefix('waiting for ')}"
+    return text.rstrip(".") + "."
 
 
 def _wanted(request: Request) -> str:
-    gpus = (
-        f"GPU {listed(request.gpu_ids)}"
-        if request.gpu_ids
-        else "a GPU"
-        if request.gpus == 1
-        else f"{request.gpus} GPUs"
-    )
+    if request.gpu_ids:
+        gpus = f"{'GPU' if request.gpus == 1 else 'GPUs'} {listed(request.gpu_ids)}"
+    else:
+        gpus = "a GPU" if request.gpus == 1 else f"{request.gpus} GPUs"
     if not request.shares:
         return gpus
     return f"{format_memory(request.memory_mib) if request.memory_mib else f'{request.memory_pct:g}%'} on {gpus}"
@@ -86,7 +100,8 @@ def _wanted(request: Request) -> str:
 def _labels(rooms: list[Room]) -> str:
     if len(rooms) == 1:
         return f"{rooms[0].device.label} is"
-    return f"GPUs {listed(sorted(room.device.label.removeprefix('GPU ') for room in rooms))} are"
+    devices = sorted((room.device for room in rooms), key=lambda device: (device.index, device.mig or 0))
+    return f"GPUs {listed(device.label.removeprefix('GPU ') for device in devices)} are"
 
 
 def _is_shareable(room: Room) -> bool:
