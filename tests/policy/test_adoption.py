@@ -1,15 +1,29 @@
+from gpuvalet.model.config import Config
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.reason import Reason
 from gpuvalet.policy.adoption import grants_for
-from tests.policy.builders import GIB, empty, gpu, lost, machine, process, request, running
+from tests.policy.builders import (
+    DEFAULTS,
+    GIB,
+    NOW,
+    booking,
+    empty,
+    gpu,
+    lost,
+    machine,
+    process,
+    request,
+    running,
+    state,
+)
 
 ROOT = ProcessId(50, 7, "boot")
 CHILD = process(4, "owner", pid=51, lineage=((51, 8), (50, 7), (1, 0)))
 
 
-def adopted(snapshot, *jobs, **asked):
+def adopted(snapshot, *jobs, bookings=(), config=DEFAULTS, **asked):
     """The claim in MiB by GPU number, or why not."""
-    result = grants_for(ROOT, request(**asked), snapshot, jobs)
+    result = grants_for(ROOT, "owner", request(**asked), snapshot, state(*jobs, bookings=bookings), config, NOW)
     return result.text if isinstance(result, Reason) else {grant.index: grant.memory_mib for grant in result}
 
 
@@ -50,3 +64,9 @@ def test_an_earlier_process_with_the_same_pid_is_not_it():
 
 def test_without_a_driver_that_is_the_reason():
     assert adopted(machine(failure=Reason("no_driver", "there is no driver.")), ids=[0]) == "there is no driver."
+
+
+def test_it_cannot_claim_an_empty_gpu_that_is_booked_or_out_of_the_pool():
+    assert adopted(empty(1), ids=["0"], bookings=[booking([0])]) == "GPU 0 is booked by other."
+    assert adopted(empty(1), ids=["0"], bookings=[booking([0], "owner")]) == {0: None}
+    assert adopted(empty(1), ids=["0"], config=Config(excluded_gpus=("0",))) == "GPU 0 is not in the pool."

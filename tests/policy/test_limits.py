@@ -94,3 +94,12 @@ def test_a_job_is_refused_when_the_job_that_it_runs_inside_fills_the_limit():
 def test_a_job_inside_another_waits_when_a_third_fills_the_limit():
     plan = Plan(empty(3), running(1, [0], "owner"), running(2, [1], "owner"), job(3, inside=1), limits=TWO)
     assert plan.waits[3].code == "limit"
+
+
+def test_a_users_smaller_jobs_do_not_keep_their_larger_one_at_the_limit():
+    limits, smaller = {"owner": Limits(gpus=2)}, job(3)
+    held_back = Plan(
+        empty(4), running(1, [0], "owner"), job(2, gpus=2, waited=60), smaller, job(4, "other"), limits=limits
+    )
+    assert list(held_back.starts) == [4] and held_back.waits[3].text.startswith("behind job 2")
+    assert list(Plan(empty(4), job(2, gpus=3, waited=60), smaller, limits=limits).starts) == [3]

@@ -5,6 +5,7 @@ import time
 from gpuvalet.probe import host, procfs
 from gpuvalet.probe.assemble import assemble
 from gpuvalet.probe.collector import Collector
+from tests.machine import until
 
 
 class OneGpu:
@@ -47,3 +48,19 @@ def test_in_a_pid_namespace_a_process_with_no_gpu_open_is_not_taken_for_the_list
     monkeypatch.setattr(host, "driver_pids_may_be_foreign", lambda: True)
     (process,) = processes(Collector(OneGpu(os.getpid())))
     assert (process.hidden, process.user, process.command) == (True, None, None)
+
+
+def test_a_gpu_that_was_too_slow_is_not_waited_for_until_it_is_quick_again():
+    driver, answers = OneGpu(), threading.Semaphore(0)
+    driver.read_gpu = lambda *_: answers.acquire()
+    collector = Collector(driver)
+
+    def failure(seconds):
+        return collector.collect(time.monotonic() + seconds, ())["gpus"][0].get("failure")
+
+    assert failure(0.5)
+    answers.release()
+    collector._threads[0].join()
+    assert failure(3600)
+    answers.release(1000)
+    until(lambda: not failure(3600))

@@ -1,19 +1,18 @@
 """What an adopted process is granted: what it has already."""
 
-from collections.abc import Sequence
-
 from gpuvalet.model.config import Config
-from gpuvalet.model.job import Grant, Job, Request
+from gpuvalet.model.job import Grant, Request
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.snapshot import Process, Snapshot
 from gpuvalet.model.units import format_memory
 from gpuvalet.policy.board import Board
 from gpuvalet.policy.occupancy import holders
+from gpuvalet.policy.state import State
 
 
 def grants_for(
-    root: ProcessId, request: Request, snapshot: Snapshot, running: Sequence[Job]
+    root: ProcessId, user: str, request: Request, snapshot: Snapshot, state: State, config: Config, now: float
 ) -> tuple[Grant, ...] | Reason:
     """The GPUs that it or its children are on, and those that the request names: whole where it is alone there."""
 
@@ -26,13 +25,15 @@ def grants_for(
         if not any(device.is_called(name) for device in snapshot.devices):
             return Reason("no_gpu", f"there is no GPU {name} here.", "`gpu` lists them; name a MIG instance by UUID.")
     grants = []
-    for room in Board.of(snapshot, Config(), running, ()).rooms:
+    for room in Board.of(snapshot, config, state.running, state.bookings).rooms:
         device = room.device
         own = [process for process in device.processes or () if is_own(process)]
         if not own and not any(map(device.is_called, request.gpu_ids)):
             continue
         if room.closed and not own:
             return Reason("no_room", f"{device.label} is {room.closed}.", "Choose another.")
+        if not own and (booking := room.booking_against(user, now, now)):
+            return Reason("no_room", f"{device.label} is booked by {booking.user}.", "Choose another.")
         if whole := next((job for job, grant in room.tenants if grant.memory_mib is None), None):
             return Reason(
                 "no_room", f"{device.label} is granted to {whole.title}.", "Adopt it once that job has ended."

@@ -43,6 +43,7 @@ class _Round:
         self._order = Order(state.lanes, state.history, held, config.default_estimate_s, now)
         self._running = list(state.running)
         self._reservation: Reservation | None = None
+        self._first_at_limit: dict[str, Job] = {}  # by user
         self._actions: list[Action] = []
         # Many lanes ask for the same, so these answers are kept by kind of request.
         self._with_room: dict[object, list[Room]] = {}
@@ -94,7 +95,7 @@ class _Round:
             return -1 if room.is_booked_by(job.user, self._now) else bool(room.bookings)
 
         rooms = [room for room in rooms if not self._obstacle(job, room)]
-        if (spare := self._spare_gpus(job.user)) < request.gpus:
+        if (spare := self._spare_gpus(job)) < request.gpus:
             further = sorted((room for room in rooms if not room.is_held_by(job.user)), key=cost)
             rooms = [room for room in rooms if room.is_held_by(job.user)] + further[: int(spare)]
         return choose(request, rooms, self._snapshot.distances, cost)
@@ -119,7 +120,10 @@ class _Round:
         else:
             if self._explain:
                 self._actions.append(Wait(job, self._why_not(job)))
-            if self._reservation is None and not self._state.paused and not self._is_over_limit(job):
+            if self._is_over_limit(job):
+                if job.request.gpus <= self._most_gpus(job.user):  # not so if the limit was lowered since
+                    self._first_at_limit.setdefault(job.user, job)
+            elif self._reservation is None and not self._state.paused:
                 self._reserve(job)
 
     def _reserve(self, job: Job) -> None:
@@ -140,7 +144,8 @@ class _Round:
         if request.gpus and self._snapshot.failure:
             return self._snapshot.failure
         if self._is_over_limit(job):
-            return waiting.at_limit(job, board.devices_of(job.user), self._most_gpus(job.user))
+            reason = waiting.at_limit(job, board.devices_of(job.user), self._most_gpus(job.user))
+            return waiting.behind(first, reason) if (first := self._first_at_limit.get(job.user)) else reason
         if not self._host_has_room(job, request):
             return waiting.for_host(request, board, self._reservation.job if self._reservation else None)
         return waiting.for_gpus(request, board, lambda room: self._obstacle(job, room))
@@ -188,12 +193,16 @@ class _Round:
         limits = self._state.limits.get(user)
         return math.inf if limits is None or limits.gpus is None else limits.gpus
 
-    def _spare_gpus(self, user: str) -> float:
-        most = self._most_gpus(user)
-        return most if most == math.inf else max(most - self._board.devices_of(user), 0)
+    def _spare_gpus(self, job: Job) -> float:
+        """What is left of the limit is kept for the user's first job that needs more, or it might never get it."""
+        most = self._most_gpus(job.user)
+        if most == math.inf:
+            return most
+        is_kept = job.user in self._first_at_limit and job.inside is None
+        return 0 if is_kept else max(most - self._board.devices_of(job.user), 0)
 
     def _is_over_limit(self, job: Job) -> bool:
-        lacking = job.request.gpus - self._spare_gpus(job.user)
+        lacking = job.request.gpus - self._spare_gpus(job)
         # Joining a GPU that the user already shares takes no further one.
         return lacking > 0 and lacking > sum(room.is_held_by(job.user) for room in self._rooms_for(job))
 

@@ -26,6 +26,7 @@ class Collector:
         self._driver = driver
         self._threads: dict[Hashable, threading.Thread] = {}
         self._gpus: dict[int, Reading] = {}
+        self._late: set[int] = set()
         self._version: str | None = None
         self._distances: dict[tuple[int, int], int | None] = {}
         self._pids_being_read: set[int] = set()
@@ -63,8 +64,11 @@ class Collector:
     def _read_gpus(self, count: int, deadline: float, extras: Collection[str]) -> list[Reading]:
         version = None if self._version else self._start("version", self._read_version)
         readings: list[Reading] = [{"index": index, "unknown": {}} for index in range(count)]
-        threads = [self._start(index, self._read_gpu, readings[index], extras) for index in range(count)]
-        _wait([version, *threads], deadline)
+        late = self._late.copy()
+        threads = [self._start(index, self._read_gpu, readings[index], extras, deadline) for index in range(count)]
+        # A GPU that was too slow last time gets only a moment, or it would hold up every sample.
+        _wait([threads[index] for index in late if index < count], time.monotonic() + _STALL_S)
+        _wait([version, *(thread for index, thread in enumerate(threads) if index not in late)], deadline)
         gpus = []
         for index, thread in enumerate(threads):
             if thread is None:
@@ -77,11 +81,12 @@ class Collector:
             gpus.append(reading)
         return gpus
 
-    def _read_gpu(self, into: Reading, extras: Collection[str]) -> None:
+    def _read_gpu(self, into: Reading, extras: Collection[str], deadline: float) -> None:
         try:
             self._driver.read_gpu(into["index"], into, extras)
         except Exception as error:  # whatever one GPU does, the others still show
             into["failure"] = f"cannot be read: {error!r}"
+        (self._late.add if time.monotonic() > deadline else self._late.discard)(into["index"])
         into["complete"] = True
 
     def _read_distances(self, gpus: list[Reading]) -> None:

@@ -15,7 +15,7 @@ from typing import Protocol
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.run_record import CANNOT_START, EXITED, STOPPED, TERMINATED, TIME_LIMIT
-from gpuvalet.model.units import format_duration, plural
+from gpuvalet.model.units import format_exact_duration, plural
 from gpuvalet.probe.identity import identity_of
 from gpuvalet.runtime import program, run_file, tree
 from gpuvalet.runtime.signals import STOP_JOB, send
@@ -130,11 +130,13 @@ class Keeper:
             if now >= self._kill_at:
                 self._kill()
             elif now >= time_up and self._how == EXITED:
-                self._say(f"the time limit of {format_duration(limit_s)} is reached; stopping the job")
+                self._say(f"the time limit of {format_exact_duration(limit_s)} is reached; stopping the job")
                 self._stop(TIME_LIMIT)
             elif now >= warn_at and self._how == EXITED:
-                left = format_duration(max(notice_s, 1))
-                self._say(f"{left} left of the time limit of {format_duration(limit_s)}; then the job gets SIGTERM")
+                left = format_exact_duration(round(notice_s, 1))
+                self._say(
+                    f"{left} left of the time limit of {format_exact_duration(limit_s)}; then the job gets SIGTERM"
+                )
                 warn_at = math.inf
             due = min(warn_at, time_up) if self._how == EXITED else self._kill_at
             most_s = attendant.attend() if attendant else math.inf

@@ -9,7 +9,7 @@ from gpuvalet.cli.terminal import Screen
 from gpuvalet.cli.views.job_list import JobList
 from gpuvalet.cli.views.times import clock
 from gpuvalet.model.text import cut, fit, printable, width, wrap
-from gpuvalet.model.units import format_duration, format_memory, plural
+from gpuvalet.model.units import format_duration, format_exact_duration, format_memory, plural
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -44,10 +44,10 @@ def table(listing: JobList, screen: Screen, *, is_partial: bool) -> list[str]:
     for job, row in zip(jobs, rows, strict=True):
         cells = middles.get(row[1:]) or middles.setdefault(row[1:], middle(row[1:]))
         line, what, note = f"{row[0].rjust(sizes[0])}  {cells}  ", printable(_what(job)), _note(job)
-        if note and len(note) + 2 + min(len(what), 24) <= room and note.isascii():
-            lines.append(f"{line}{cut(what, room - len(note) - 2)}  {screen.paint(printable(note), 'dim')}")
+        if note and len(note) + 3 + min(len(what), 24) <= room and note.isascii():
+            lines.append(f"{line}{cut(what, room - len(note) - 3)} {screen.paint(f'· {printable(note)}', 'dim')}")
         elif note and note == last_note:
-            lines.append(f"{line}{cut(what, max(room - 12, 1))}  {screen.paint('(as above)', 'dim')}")
+            lines.append(f"{line}{cut(what, room - 11)} {screen.paint('· as above', 'dim')}")
         else:
             lines.append(line + cut(what, room))
             lines += [indent + screen.paint(part, "dim") for part in wrap(note, screen.columns - len(indent))]
@@ -80,7 +80,7 @@ def _facts(job: Record) -> Iterator[tuple[str, str | None]]:
         _share(request) and f"{_share(request)} each",
         request["cpus"] and f"{request['cpus']:g} cores",
         request["ram_mib"] and f"{format_memory(request['ram_mib'])} RAM",
-        request["time_s"] and f"at most {format_duration(request['time_s'])}",
+        request["time_s"] and f"at most {format_exact_duration(request['time_s'])}",
         f"{request['priority']} priority",
     ]
     yield "asked for", ", ".join(filter(None, asked))
@@ -122,7 +122,7 @@ def _time(job: Record, now: float) -> str:
     if job["started"] is None:
         return "-"
     took, limit_s = format_duration((job["ended"] or now) - job["started"]), job["request"]["time_s"]
-    return f"{took}/{format_duration(limit_s)}" if limit_s and not job["ended"] else took
+    return f"{took}/{format_exact_duration(limit_s)}" if limit_s and not job["ended"] else took
 
 
 def _usage(job: Record) -> str | None:

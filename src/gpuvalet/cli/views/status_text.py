@@ -43,9 +43,9 @@ class _Page:
         self._devices = [part for gpu in status.gpus for part in (gpu, *(gpu.instances or ()))]
         self._index_width = max((len(str(gpu.index)) for gpu in status.gpus), default=1)
         self._memory_width = max((len(_memory(device)) for device in self._devices), default=0)
-        room = (
-            self._columns - self._index_width - self._memory_width - len("  " + "  reserved  " + "  100% 100°C 1000 W")
-        )
+        self._has_readings = self._columns >= 64
+        fixed = len("  " + "  reserved  ") + len("  100% 100°C 1000 W") * self._has_readings
+        room = self._columns - self._index_width - self._memory_width - fixed
         longest = max((width(_short_name(device)) for device in self._devices), default=1)
         self._name_width = max(min(longest, max(room - 10, min(room, 12))), 1)
         self._bar_width = min(room - self._name_width - 2, 20)
@@ -82,7 +82,7 @@ class _Page:
     def _gpu_line(self, gpu: Gpu) -> str:
         paint, state = self._screen.paint, self._status.state(gpu)
         style = _STATE_STYLES[state]
-        index = str(gpu.index) if gpu.mig is None else ""
+        index = str(gpu.index) if gpu.mig is None else "└"
         cells = [
             paint(index.rjust(self._index_width), "bold"),
             fit(_short_name(gpu), self._name_width),
@@ -91,7 +91,7 @@ class _Page:
         if self._bar_width >= 4:
             cells.append(self._bar(gpu, style))
         cells.append(_memory(gpu).rjust(self._memory_width))
-        if gpu.mig is None and self._columns >= 56:
+        if gpu.mig is None and self._has_readings:
             readings = (
                 _reading(gpu.utilization_pct, "%"),
                 _reading(gpu.temperature_c, "°C"),
@@ -125,7 +125,7 @@ class _Page:
         unattributed = gpu.unattributed_mib or occupancy.unexplained_mib(gpu)
         is_told = gpu.processes is not None and all(process.memory_mib is not None for process in gpu.processes)
         if unattributed >= _WORTH_A_ROW_MIB and is_told and not gpu.instances and self._status.user is None:
-            what = "driver's reserve, or unattributed" if gpu.reserve_in_used else "unattributed (no visible process)"
+            what = "unattributed or reserved" if gpu.reserve_in_used else "unattributed memory"
             yield Row("", "", what, format_memory(unattributed), "", "", style="dim")
 
     def _promises(self, gpu: Gpu) -> Iterator[Row | tuple[str, str]]:

@@ -39,8 +39,9 @@ def adopt(call: Call) -> Replies:
     if known := jobs.ids_for_token(ledger.database, uid, token):
         return {"job": to_record(ledger.find(known)[0]), "notes": []}
     _refuse_if_in_a_job(call, process)
+    state, now = daemon.scheduler.state(daemon.config), daemon.clock()
     is_cpu_work = call.message.get("gpus") == 0
-    grants = () if is_cpu_work else grants_for(process, request, snapshot, list(ledger.running.values()))
+    grants = () if is_cpu_work else grants_for(process, owner.user, request, snapshot, state, daemon.config, now)
     if isinstance(grants, Reason):
         raise intake.refusal(grants)
     request, notes = intake.within_limits(call, owner, replace(request, gpus=len(grants)), 0)
@@ -50,7 +51,7 @@ def adopt(call: Call) -> Replies:
     # From the sample and not from /proc, where reading a command line can block.
     seen = [each.argv for gpu in snapshot.gpus for each in gpu.processes or () if each.pid == process.pid]
     command, summary = intake.shown((seen[0] if seen else call.words("command", 100_000)) or ["?"])
-    job_id, now = jobs.next_id(ledger.database), daemon.clock()
+    job_id = jobs.next_id(ledger.database)
     name = intake.checked_name(call.message.get("name"))
     job = Job(job_id, job_id, owner.user, uid, command, request, now, ADOPTED, summary, name, token, leader=process)
     job = started_job(Start(job, grants), now)

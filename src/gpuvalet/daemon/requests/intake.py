@@ -16,7 +16,7 @@ from gpuvalet.model.job import DONE, PRIORITIES, Job, Request
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.secrets import mask
 from gpuvalet.model.snapshot import Snapshot
-from gpuvalet.model.units import MAX_GPUS, format_duration, parse_gpu_ids
+from gpuvalet.model.units import MAX_GPUS, format_exact_duration, parse_gpu_ids
 from gpuvalet.policy.admission import never_fits
 from gpuvalet.policy.limits import over_limit
 
@@ -90,7 +90,7 @@ def within_limits(call: Call, owner: Account, request: Request, more_queued: int
         raise refusal(reason)
     if request.time_s is None and limits.time_s is not None:
         return replace(request, time_s=limits.time_s), [
-            f"your time limit here is {format_duration(limits.time_s)} a job"
+            f"your time limit here is {format_exact_duration(limits.time_s)} a job"
         ]
     return request, []
 
