@@ -67,8 +67,9 @@ def test_no_value_in_any_field_causes_an_internal_error(connect):
     chance = random.Random(3)
     odd = [None, True, -1, 0, 1, 1e308, float("nan"), 10**30, "", "1", "g1", "\0", "\ud800", "²", "9" * 5000, {}, []]
     odd += [[value] for value in odd] + [[[value]] for value in odd] + [{"a": value} for value in odd]
-    fields = """token commands names command name folder environment umask gpus gpu_ids memory_mib memory_pct cpus ram_mib
-        time_s priority wait cpu_fallback retries after at hold targets all brief user id marker follow paused""".split()
+    fields = """token commands names command name folder environment umask gpus gpu_ids memory_mib memory_pct cpus
+        ram_mib time_s priority wait cpu_fallback retries after at hold targets all brief user id marker follow
+        paused agreed dry_run""".split()
     base = {**SUBMISSION, "command": ["true"], "targets": ["1"], "time_s": 60, "hold": True, "wait": True}
     replies = []
     for _ in range(1500):
@@ -122,3 +123,34 @@ def test_a_user_who_floods_is_slowed_and_the_others_are_served(make_shared, user
     flooder = as_user(machine, users[0], f"{flood}; input()")
     assert json.loads(flooder.stdout.readline())["busy"]
     machine.gpu("run", "--", "true", user=users[1])
+
+
+def test_a_user_with_all_their_waiting_clients_can_still_cancel(make_shared, users):
+    machine = make_shared()
+    job = machine.submit("--hold", "--", "true", user=users[0])
+    code = f"""
+held = [connect() for _ in range({server.WAITING_A_USER})]
+for connection in held:
+    connection.sendall(b'{{"op": "wait", "targets": ["{job}"]}}\\n')
+    connection.recv(100)
+print(ask({{"op": "wait", "all": True}}), end="", flush=True)
+input()
+"""
+    assert "commands waiting" in as_user(machine, users[0], code).stdout.readline()
+    machine.gpu("cancel", "--all", user=users[0])
+    assert machine.job(job)["state"] == "cancelled"
+
+
+def test_a_daemon_that_is_short_of_descriptors_cancels_nobody(make_machine):
+    machine = make_machine(1)
+    machine.spawn(["sh", "-c", "ulimit -n 48; gpu daemon start"]).wait()
+    machine.gpu("pause")
+    waiter = machine.start("run", "--", "true")
+    waiter.stderr.readline()
+    with contextlib.ExitStack() as stack:
+        for _ in range(100):
+            last = stack.enter_context(socket.socket(socket.AF_UNIX))
+            last.connect(str(machine.home / "daemon.sock"))
+        assert json.loads(last.recv(1000))["busy"]
+    machine.gpu("resume")
+    assert waiter.wait() == 0

@@ -291,3 +291,14 @@ def test_secrets_are_masked_in_listings_and_intact_for_the_job(machine):
     shown = "".join(machine.gpu("jobs", *words).stdout for words in ([], ["1"], ["--json"]))
     assert "hunter2" not in shown and "\x1b" not in shown
     assert machine.gpu("logs", "1").stdout == "--token hunter2\n"
+
+
+def test_a_job_has_its_submitters_cores_and_niceness_and_is_told_what_it_cannot_have(machine):
+    cores, show = sorted(os.sched_getaffinity(0)), "gpu submit -- sh -c 'nproc; nice'"
+    machine.spawn(["sh", "-c", f"ulimit -n 500; taskset -c {cores[0]} gpu daemon start"]).wait()
+    machine.spawn(["sh", "-c", f"{show}; ulimit -n 400; nice -n 5 taskset -c {cores[0]} {show}"]).wait()
+    machine.gpu("wait", "1", "2")
+    *notes, count, nice = machine.gpu("logs", "1").stdout.splitlines()
+    assert (int(count), int(nice)) == (len(cores), os.nice(0))
+    assert os.geteuid() == 0 or "resource limits" in notes[0]
+    assert machine.gpu("logs", "2").stdout.split() == ["1", str(min(os.nice(0) + 5, 19))]

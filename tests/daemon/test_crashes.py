@@ -145,32 +145,87 @@ def test_after_a_reboot_running_jobs_fail_or_are_retried_and_queued_ones_go_on(m
     machine.gpu("wait", "2", "3")
 
 
-def test_a_full_disk_refuses_new_work_and_loses_nothing_accepted(make_machine):
+@pytest.fixture
+def small_disk(make_machine):
     machine = make_machine(1)
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=4m,mode=700", "none", machine.home], capture_output=True
-    ).returncode:
+    mount = ["mount", "-t", "tmpfs", "-o", "size=6m,mode=700", "none", machine.home]
+    if subprocess.run(mount, capture_output=True).returncode:
         pytest.skip("cannot mount a small file system")
-    try:
-        machine.submit(*UNTIL_GO)
-        keeper = parent_of(leader(machine))
-        queued = machine.submit("--", "echo", "ran")
-        with contextlib.suppress(OSError):
-            (machine.home / "filler").write_bytes(bytes(5 << 20))
-        refused = machine.gpu("submit", "--", "true", expect=1)
-        assert refused.stdout == "" and "is full" in refused.stderr
-        (machine.cwd / "go").touch()
-        until(lambda: not is_alive(keeper))
-        until(lambda: machine.job(queued)["reason_code"] == "disk_full")
-        machine.kill_daemon()
-        (machine.home / "filler").unlink()
-        machine.gpu("wait", queued)
-        assert ([job["exit_code"] for job in machine.jobs().values()], machine.gpu("logs", queued).stdout) == (
-            [5, 0],
-            "ran\n",
-        )
-    finally:
-        subprocess.run(["umount", "--lazy", machine.home], check=True)
+    yield machine
+    subprocess.run(["umount", "--lazy", machine.home], check=True)
+
+
+def test_a_full_disk_refuses_new_work_and_loses_nothing_accepted(small_disk):
+    machine = small_disk
+    machine.submit(*UNTIL_GO)
+    leader(machine)
+    queued = machine.submit("--", "echo", "ran")
+    with contextlib.suppress(OSError):
+        (machine.home / "filler").write_bytes(bytes(7 << 20))
+    refused = machine.gpu("submit", "--", "true", expect=1)
+    assert refused.stdout == "" and "is full" in refused.stderr
+    (machine.cwd / "go").touch()
+    machine.gpu("wait", "1", expect=5)
+    assert machine.job(queued)["reason_code"] == "disk_full"
+    machine.kill_daemon()
+    (machine.home / "filler").unlink()
+    machine.gpu("wait", queued)
+    assert machine.gpu("logs", queued).stdout == "ran\n"
+
+
+def test_a_log_that_fills_the_disk_is_named_and_its_job_can_be_cancelled(small_disk):
+    machine = small_disk
+    job = machine.submit("--", "sh", "-c", "yes; echo $$ > pid; while :; do yes; sleep 0.05; done")
+    leader(machine)
+    assert "logs/1.log" in machine.gpu("submit", "--", "true", expect=1).stderr
+    machine.gpu("cancel", job)
+    machine.configure('[retention]\nlogs = "1M"')
+    until(lambda: machine.gpu("run", "--", "true", expect=None).returncode == 0, "the log to be removed")
+
+
+def test_a_running_jobs_log_is_cut_back_to_its_end_past_the_limit(machine):
+    machine.configure('[retention]\nlogs = "1M"\n[sampling]\ninterval = "0.1s"')
+    job = machine.submit("--", "sh", "-c", "seq 300000; exec sleep 600")
+    log = until(lambda: "outgrew" in (log := machine.gpu("logs", job).stdout) and log.endswith("300000\n") and log)
+    assert len(log) < 1 << 20 and machine.job(job)["state"] == "running"
+
+
+def test_a_daemon_that_a_job_has_started_is_no_leftover_of_that_job(machine):
+    inner = "gpu submit -- sh -c 'echo $$ > pid; exec sleep 600'; while [ ! -s pid ]; do sleep 0.02; done"
+    job = machine.submit("--", "sh", "-c", f"touch began; while [ ! -e go ]; do sleep 0.02; done; {inner}")
+    until((machine.cwd / "began").exists)
+    machine.kill_daemon()
+    (machine.cwd / "go").touch()
+    pid, daemon = leader(machine), machine.daemon_pid()
+    machine.gpu("wait", job)
+    assert is_alive(pid) and machine.daemon_pid() == daemon
+
+
+def test_a_job_that_went_on_without_its_keeper_is_not_retried(machine):
+    job = machine.submit("--retries", "1", "--", "sh", "-c", "echo x >> runs; echo $$ > pid; sleep 3")
+    kill(parent_of(leader(machine)))
+    machine.gpu("wait", job, expect=1)
+    assert (machine.cwd / "runs").read_text() == "x\n"
+
+
+def test_the_daemon_ends_the_leftovers_of_a_keeper_that_was_killed_while_it_swept(machine):
+    machine.configure('[defaults]\ngrace = "2s"')
+    job = machine.submit("--", "sh", "-c", "trap '' TERM; sleep 600 & echo $! > pid")
+    leftover = leader(machine)
+    until(lambda: "left behind" in machine.gpu("logs", job).stdout)
+    kill(parent_of(leftover))
+    machine.gpu("wait", job)
+    assert not is_alive(leftover)
+
+
+def test_removed_folders_are_made_again_and_a_new_database_reuses_no_id(machine):
+    machine.gpu("daemon", "start")
+    for name in ("logs", "runs"):
+        (machine.home / name).rmdir()
+    machine.gpu("wait", machine.submit("--", "echo", "first"))
+    machine.gpu("daemon", "stop")
+    (machine.home / "state.db").unlink()
+    assert machine.submit("--", "true") == 2
 
 
 def test_a_dead_sampler_or_a_removed_socket_is_replaced(machine):

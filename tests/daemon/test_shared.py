@@ -66,6 +66,8 @@ def test_only_its_owner_adopts_a_process(make_shared, users):
     machine = make_shared()
     worker = machine.occupy(0, user=users[0])
     assert "belongs to" in machine.gpu("adopt", worker.pid, user=users[1], expect=1).stderr
+    assert "--yes" in machine.gpu("adopt", worker.pid, "--time", "1s", expect=1).stderr
+    assert "is the daemon" in machine.gpu("adopt", machine.daemon_pid(), "--gpus", "0", expect=1).stderr
     assert machine.job(int(machine.gpu("adopt", worker.pid).stdout))["user"] == users[0].pw_name
 
 
@@ -168,9 +170,10 @@ def test_both_are_told_of_a_process_on_a_booked_gpu(make_shared, users):
 
 def test_a_user_gets_no_daemon_of_their_own_while_the_shared_one_is_down(make_shared, users):
     machine = make_shared()
+    machine.gpu("daemon", "start", user=users[0])
     machine.gpu("daemon", "stop")
     assert "shared daemon is not running" in machine.gpu("submit", *FOR_EVER, user=users[0], expect=1).stderr
-    assert machine.status(user=users[0])["gpus"] and machine.daemon_pid() is None
+    assert "grants and bookings are not shown" in machine.gpu(user=users[0]).stdout and machine.daemon_pid() is None
 
 
 def test_an_ordinary_user_needs_no_root_and_serves_nobody_else(make_machine, root_copy, users):
@@ -207,3 +210,9 @@ def test_a_configuration_that_others_can_write_is_not_taken_up(make_shared, user
     machine.configure(f'shared = true\nadmins = ["{users[0].pw_name}"]')
     machine.gpu("pause", user=users[0], expect=1)
     assert "others can write" in machine.gpu("daemon", "status").stderr
+
+
+def test_limits_hold_while_the_configuration_is_missing(make_shared, users):
+    machine = make_shared("[limits.default]\ngpus = 1")
+    (machine.home / "config.toml").unlink()
+    assert "1 GPU at once" in machine.gpu("submit", "--gpus", "2", *FOR_EVER, user=users[0], expect=1).stderr

@@ -68,6 +68,11 @@ def test_a_reboot_is_retried_and_a_cancel_is_not():
     assert ended(143, STOPPED, reason=CANCEL, retries=1).state == CANCELLED
 
 
+def test_a_job_whose_starts_keep_coming_to_nothing_fails_with_that_reason():
+    job = never_started(running(1, [0]), NOW, times=10)
+    assert (job.state, job.reason.text) == (FAILED, "no keeper could be started for it in 10 tries")
+
+
 def test_a_start_that_came_to_nothing_keeps_its_place_and_its_retries():
     job = never_started(running(1, [0], ran=5), NOW)
     assert (job.state, job.ready, job.retried, job.grants) == (QUEUED, NOW - 5, 0, ())

@@ -96,6 +96,7 @@ def test_what_config_show_prints_reads_back_the_same(machine, load):
     machine.configure(FULL)
     assert load(machine.gpu("config", "show").stdout) == EXPECTED
     assert json.loads(machine.gpu("config", "show", "--json").stdout)["config"]["limits"]["default"]["time"] == "4h"
-    assert "is valid" in machine.gpu("config", "check").stdout
+    checked = machine.gpu("config", "check")
+    assert "is valid" in checked.stdout and "no group @gpu-admins" in checked.stderr
     machine.configure("sharde = true")
     assert "line 1" in machine.gpu("config", "check", expect=2).stderr

@@ -8,6 +8,7 @@ import os
 from gpuvalet.cli.arguments import checked, whole_number
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.units import MAX_GPUS, parse_duration, parse_gpu_ids, parse_memory, parse_size
+from gpuvalet.model.variables import JOB_MARKER
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -77,6 +78,17 @@ def job_fields(args: argparse.Namespace) -> Record:
 
 def add_targets(parser: argparse.ArgumentParser, count: str = "+") -> None:
     parser.add_argument("targets", nargs=count, metavar="ID", help="a job's id or name, a range 12-20, or a group g12")
+
+
+def add_targets_or_all(parser: argparse.ArgumentParser) -> None:
+    add_targets(parser, "*")
+    parser.add_argument("-a", "--all", action="store_true", help="all your unfinished jobs")
+
+
+def selection(args: argparse.Namespace) -> Record:
+    if bool(args.targets) == args.all:
+        raise BadInput("name the jobs, or pass --all for all of yours.")
+    return {"targets": args.targets, "all": args.all, "marker": os.environ.get(JOB_MARKER)}
 
 
 def length(text: str) -> float:

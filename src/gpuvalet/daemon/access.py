@@ -1,13 +1,13 @@
 """Who may ask for what. The caller is whoever the kernel says is at the other end, never a name in the request."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gpuvalet.daemon.core import Daemon
 from gpuvalet.daemon.requests import adopt, bookings, control, following, foreground, listing, steering, submit
 from gpuvalet.daemon.requests.call import Call
-from gpuvalet.daemon.requests.targets import MAX_TARGETS, resolve
-from gpuvalet.daemon.server import Peer, Replies
+from gpuvalet.daemon.requests.targets import selected
+from gpuvalet.daemon.server import WAITING_A_USER, Peer, Replies
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import FOREGROUND
 from gpuvalet.model.records import Record
@@ -22,14 +22,14 @@ def admin(call: Call) -> None:
         raise Failure("only an admin may do that.", "Admins are root and those under `admins` in the configuration.")
 
 
-def owner_of_jobs(call: Call) -> None:
-    call.jobs = resolve(call, call.words("targets", MAX_TARGETS))
+def owner_of_jobs(call: Call) -> Iterator[Record]:
+    call.jobs = yield from selected(call)
     for job in call.jobs:
         _owner_or_admin(call, job.uid, f"job {job.id}", job.user)
 
 
-def keeper_of_job(call: Call) -> None:
-    owner_of_jobs(call)
+def keeper_of_job(call: Call) -> Iterator[Record]:
+    yield from owner_of_jobs(call)
     if len(call.jobs) != 1 or call.jobs[0].kind != FOREGROUND or call.jobs[0].keeper != call.peer.process:
         raise Failure("only a job's own `gpu run` may say that.")
 
@@ -49,7 +49,7 @@ def self_or_admin(call: Call) -> None:
         admin(call)
 
 
-REQUESTS: dict[str, tuple[Callable[[Call], None], Callable[[Call], Record | Replies]]] = {
+REQUESTS: dict[str, tuple[Callable[[Call], Iterator[Record] | None], Callable[[Call], Record | Replies]]] = {
     "ping": (anyone, control.ping),
     "stay": (anyone, control.stay),
     "overview": (anyone, listing.overview),
@@ -71,6 +71,7 @@ REQUESTS: dict[str, tuple[Callable[[Call], None], Callable[[Call], Record | Repl
     "pause": (admin, control.pause),
     "stop": (admin, control.stop),
 }
+_LONG_LIVED = ("run", "wait", "logs", "drained")
 
 
 def dispatch(daemon: Daemon, peer: Peer, message: Record) -> Replies:
@@ -80,7 +81,9 @@ def dispatch(daemon: Daemon, peer: Peer, message: Record) -> Replies:
     if call.get("op", "") not in REQUESTS:
         raise BadInput("the daemon does not know that request.", "After an upgrade, restart it: `gpu daemon stop`.")
     rule, handle = REQUESTS[message["op"]]
-    rule(call)
+    if peer.is_crowding and message["op"] in _LONG_LIVED:
+        raise Failure(f"you have {WAITING_A_USER} commands waiting on the daemon.", "Use `gpu submit` for that many.")
+    yield from rule(call) or ()
     answer = handle(call)
     return answer if isinstance(answer, dict) else (yield from answer)
 

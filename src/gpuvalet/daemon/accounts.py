@@ -42,6 +42,14 @@ class Accounts:
             return None
 
 
+def is_known(name: str) -> bool:
+    """Whether there is such a user, or for `@name`, such a group."""
+    try:
+        return bool(grp.getgrnam(name[1:]) if name.startswith("@") else pwd.getpwnam(name))
+    except (KeyError, ValueError):
+        return False
+
+
 def _look_up(uid: int) -> Account:
     try:
         entry = pwd.getpwuid(uid)

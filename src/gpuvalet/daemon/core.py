@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from functools import partial
 
 from gpuvalet.daemon.accounts import Accounts
 from gpuvalet.daemon.events import Events
 from gpuvalet.daemon.housekeeping import Housekeeping
+from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Ledger
-from gpuvalet.daemon.log import log, log_bug
+from gpuvalet.daemon.log import log, logged_failures
 from gpuvalet.daemon.observer import Observer
 from gpuvalet.daemon.scheduler import Scheduler
 from gpuvalet.daemon.supervisor import Supervisor
@@ -33,12 +33,14 @@ class Daemon:
         self._config_stamp: object = None
         self.events, self.accounts = Events(), Accounts()
         self.ledger = Ledger(open_database(home.database), clock)
+        self.files = JobFiles(home)
+        self.ledger.skip_ids_up_to(self.files.highest_id())
         self.observer = Observer(home.simulation, self.ledger, self.accounts, self.events, clock)
-        self.supervisor = Supervisor(home, self.ledger, self.events, clock)
+        self.supervisor = Supervisor(self.files, self.ledger, self.events, clock)
         self.scheduler = Scheduler(
-            home.folder, self.ledger, self.observer, self.supervisor, self.accounts, self.events, clock
+            self.files, self.ledger, self.observer, self.supervisor, self.accounts, self.events, clock
         )
-        self._housekeeping = Housekeeping(home, self.ledger, self.supervisor)
+        self._housekeeping = Housekeeping(home, self.ledger, self.files)
 
     @property
     def has_work(self) -> bool:
@@ -47,24 +49,30 @@ class Daemon:
     def turn(self, serve: Callable[[], None]) -> None:
         """Ends come before requests, so that whoever has seen a job end is told so; requests before the plan."""
         self._reload_config()
-        _attempt(self._note_endings)
-        _attempt(self.scheduler.open_gates)
-        has_sample = self.observer.collect()
+        has_sample = False
+        with logged_failures():
+            self.observer.ended_meanwhile += self.supervisor.step(self.config)
+        with logged_failures():
+            self.scheduler.open_gates()
+        with logged_failures():
+            has_sample = self.observer.collect()
         serve()
         if has_sample:
-            _attempt(partial(self.scheduler.plan_and_act, self.config))
-            _attempt(self.observer.tell_of_intruders)
+            with logged_failures():
+                self.scheduler.plan_and_act(self.config)
+            with logged_failures():
+                self.observer.tell_of_intruders()
             self.events.wake_in(0)  # for the requests that wait on the plan
-        _attempt(partial(self._housekeeping.step, self.config, self.clock()))
-        self.observer.ask_if_due(self.config)
+        with logged_failures():
+            self._housekeeping.step(self.config, self.clock())
+        with logged_failures():
+            self.observer.ask_if_due(self.config)
 
     def close(self) -> None:
         self.observer.close()
-        _attempt(self.ledger.checkpoint)
+        with logged_failures():
+            self.ledger.checkpoint()
         self.ledger.database.close()
-
-    def _note_endings(self) -> None:
-        self.observer.ended_meanwhile += self.supervisor.step(self.config)
 
     def _reload_config(self) -> None:
         """A file with a mistake in it changes nothing."""
@@ -75,8 +83,10 @@ class Daemon:
             stamp = ()
         if stamp == self._config_stamp:
             return
-        self._config_stamp = stamp
+        had_file, self._config_stamp = bool(self._config_stamp), stamp
         try:
+            if self.shared and not stamp and had_file:
+                raise Failure(f"{self.home.config} is gone.")
             if self.shared:
                 require_trusted(self.home.config)
             self.config, self.config_problem = load_config(self.home.config), None
@@ -84,13 +94,3 @@ class Daemon:
         except Failure as failure:
             self.config_problem = failure
             log(f"keeping the previous configuration: {failure}")
-
-
-def _attempt(step: Callable[[], None]) -> None:
-    """A step that fails, as on a full disk, has changed nothing and is tried again on a later turn."""
-    try:
-        step()
-    except (Failure, OSError) as error:
-        log(str(error))
-    except Exception:
-        log_bug("a turn")

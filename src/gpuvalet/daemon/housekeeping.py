@@ -4,22 +4,22 @@ import contextlib
 import os
 import time
 
+from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Ledger
-from gpuvalet.daemon.supervisor import Supervisor
 from gpuvalet.model.config import Config
 from gpuvalet.settings.home import Home
 from gpuvalet.store import retention
-from gpuvalet.store.database import transaction
+from gpuvalet.store.database import keep_room, transaction
 
 _AFTER_A_CHANGE_S, _BUSY_S, _IDLE_S = 2, 30, 600
 _STRAY_RUN_FILE_S = 3600  # by then no keeper of a start that was called off can still be on its way
 
 
 class Housekeeping:
-    def __init__(self, home: Home, ledger: Ledger, supervisor: Supervisor) -> None:
-        self._home, self._ledger, self._supervisor = home, ledger, supervisor
+    def __init__(self, home: Home, ledger: Ledger, files: JobFiles) -> None:
+        self._home, self._ledger, self._files = home, ledger, files
         self._saved_at = time.monotonic()
-        self._saved_version = ledger.version
+        self._saved_version = self._pruned_version = ledger.version
         self._pruned_at = -float(_IDLE_S)
 
     def step(self, config: Config, now: float) -> None:
@@ -28,7 +28,9 @@ class Housekeeping:
         if moment > self._saved_at + pause_s:
             self._saved_at, self._saved_version = moment, ledger.version
             ledger.checkpoint()
-        if moment > self._pruned_at + min(60, config.keep_jobs_s):
+        is_pressed = ledger.version != self._pruned_version and self._files.disk_is_full()
+        if moment > self._pruned_at + min(1 if is_pressed else 60, config.keep_jobs_s):
+            self._pruned_version = ledger.version
             self._pruned_at = moment
             self._prune(config, now)
 
@@ -37,10 +39,13 @@ class Housekeeping:
             gone = retention.prune(self._ledger.database, now - config.keep_jobs_s, config.keep_logs_mib << 20)
             for job_id in gone:  # before the commit: it frees the room that the commit may need
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(self._supervisor.log_of(job_id))
+                    os.unlink(self._files.log(job_id))
         if len(gone) >= retention.AT_ONCE:
             self._pruned_at = -float(_IDLE_S)
-        in_use = {self._supervisor.run_file_of(job) for job in self._ledger.running.values()}
+        if not self._files.disk_is_full():
+            self._files.make_folders()
+            keep_room(self._ledger.database)
+        in_use = {self._files.run_file(job) for job in self._ledger.running.values()}
         for entry in os.scandir(self._home.runs):
             with contextlib.suppress(FileNotFoundError):
                 if entry.path not in in_use and entry.stat().st_mtime < now - _STRAY_RUN_FILE_S:

@@ -24,6 +24,8 @@ class Unstartable(Failure):
 
 def start(home: Home, *, stay: bool = False) -> None:
     """Return once a daemon answers. Unless it is to `stay`, it leaves again when it has nothing to do."""
+    if stay and ask_if_up(home, {"op": "stay"}):
+        return
     if home.is_system and not stay:
         raise Unstartable("the shared daemon is not running.", "An admin can `sudo systemctl start gpuvalet`.")
     if os.geteuid() != 0 and _is_roots(home):

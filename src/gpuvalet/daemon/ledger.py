@@ -50,6 +50,12 @@ class Ledger:
         for lane in self.queue.lanes():
             lane.moved = self.history.last_start.get(lane.first.user, 0.0)
 
+    def skip_ids_up_to(self, highest: int) -> None:
+        """After the database was replaced, a new job must not come upon an old one's log or run file."""
+        if highest >= jobs.next_id(self.database):
+            with transaction(self.database):
+                jobs.set_last_id(self.database, highest)
+
     def unfinished(self, job_id: int) -> Job | None:
         return self.queued.get(job_id) or self.running.get(job_id)
 

@@ -4,7 +4,9 @@ import contextlib
 import os
 import time
 import traceback
+from collections.abc import Iterator
 
+from gpuvalet.model.errors import Failure
 from gpuvalet.model.text import printable
 
 _REPEAT_S = 60
@@ -26,3 +28,14 @@ def log(text: str) -> None:
 
 def log_bug(during: str) -> None:
     log(f"internal error during {during}:\n{traceback.format_exc()}")
+
+
+@contextlib.contextmanager
+def logged_failures() -> Iterator[None]:
+    """For a step that has changed nothing if it fails, as on a full disk, and that a later turn takes again."""
+    try:
+        yield
+    except (Failure, OSError) as error:
+        log(str(error))
+    except Exception:
+        log_bug("a turn")

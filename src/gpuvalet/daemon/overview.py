@@ -23,15 +23,20 @@ def read_overview(home: Home) -> Overview:
 
             return overview_from(reply)
         return _from_files(home)
-    except (Failure, OSError):
-        return Overview()
+    except Failure as failure:
+        return Overview(problem=failure.cause)
+    except OSError as error:
+        return Overview(problem=f"{error}.")
 
 
 def _from_files(home: Home) -> Overview:
     """Jobs and bookings go on while the daemon is down."""
     from gpuvalet.settings.config_file import load_config
 
-    excluded = load_config(home.config).excluded_gpus
+    config = load_config(home.config)
+    excluded = config.excluded_gpus
+    if (home.is_system or config.shared) and os.geteuid() != 0:
+        return Overview(excluded=excluded, daemon_is_down=True, problem="the shared daemon is not running.")
     if not os.access(home.database, os.W_OK) or os.stat(home.database).st_size == 0:
         return Overview(excluded=excluded)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from gpuvalet.daemon.accounts import Accounts
 from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Change, Ledger
 from gpuvalet.daemon.observer import Observer
 from gpuvalet.daemon.supervisor import Supervisor
@@ -25,7 +25,6 @@ from gpuvalet.policy.state import State
 from gpuvalet.probe import host
 from gpuvalet.probe.identity import living
 
-_LEAST_FREE_BYTES = 256 * 1024  # below this, what is left is for recording the jobs already accepted
 _ESTIMATES_HOLD_S = 2.0
 _ABANDONED = Reason("abandoned", "its `gpu run` ended while it waited")
 
@@ -33,7 +32,7 @@ _ABANDONED = Reason("abandoned", "its `gpu run` ended while it waited")
 class Scheduler:
     def __init__(
         self,
-        folder: str,
+        files: JobFiles,
         ledger: Ledger,
         observer: Observer,
         supervisor: Supervisor,
@@ -41,7 +40,7 @@ class Scheduler:
         events: Events,
         clock: Callable[[], float],
     ) -> None:
-        self._folder, self._ledger, self._observer, self._supervisor = folder, ledger, observer, supervisor
+        self._files, self._ledger, self._observer, self._supervisor = files, ledger, observer, supervisor
         self._accounts, self._events, self._clock = accounts, events, clock
         self._reasons: dict[Lane, tuple[int, Reason, Reason]] = {}  # its first job, that one's reason, the others'
         self._suspended: set[int] = set()
@@ -49,10 +48,6 @@ class Scheduler:
         self._estimates: tuple[tuple[int, float], dict[int, float]] = (-1, 0.0), {}
         self.kept: Keep | None = None
         self.planned_version = -1  # of the ledger, when the reasons were last found
-
-    def disk_is_full(self) -> bool:
-        space = os.statvfs(self._folder)
-        return space.f_blocks > 0 and space.f_bavail * space.f_frsize < _LEAST_FREE_BYTES
 
     def state(self, config: Config) -> State:
         ledger, lanes = self._ledger, self._ledger.queue.lanes()
@@ -100,7 +95,7 @@ class Scheduler:
         """Call right after a new snapshot."""
         ledger, snapshot, now = self._ledger, self._observer.snapshot, self._clock()
         self.drop_if_abandoned(list(ledger.waiting_in_foreground.values()))
-        self._obstacle = waiting.DISK_FULL if ledger.queue and self.disk_is_full() else None
+        self._obstacle = waiting.DISK_FULL if ledger.queue and self._files.disk_is_full() else None
         if snapshot is None or self._obstacle or time.monotonic() < self._supervisor.no_starts_until:
             return
         state = self.state(config)

@@ -12,9 +12,10 @@ from functools import partial
 from gpuvalet.daemon import trust
 from gpuvalet.daemon.access import dispatch
 from gpuvalet.daemon.core import Daemon
-from gpuvalet.daemon.log import log
+from gpuvalet.daemon.log import log, logged_failures
 from gpuvalet.daemon.server import Server
 from gpuvalet.model.errors import Failure
+from gpuvalet.runtime import tree
 from gpuvalet.settings.config_file import load_config
 from gpuvalet.settings.home import SYSTEM_CONFIG, Home
 
@@ -29,6 +30,10 @@ def serve(home: Home, *, on_demand: bool, detached: bool) -> None:
     lock = _become_the_only_one(home)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    tree.call_this_process(tree.DAEMON)
+    if detached:  # not bound to the cores of whichever command happened to start it
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, range(os.cpu_count() or 1))
     daemon = Daemon(home, load_config(home.config), shared=shared, stays=shared or not on_demand)
     server = Server(home.socket, 0o666 if shared else 0o600, daemon.events, partial(dispatch, daemon))
     _leave_on_signals(daemon)
@@ -39,7 +44,8 @@ def serve(home: Home, *, on_demand: bool, detached: bool) -> None:
     needed_at = time.monotonic()
     try:
         while not daemon.is_leaving and os.fstat(lock).st_nlink:  # with its folder gone it has nothing to stand on
-            server.mend()
+            with logged_failures():
+                server.mend()
             daemon.turn(server.step)
             if daemon.stays or daemon.has_work or not server.is_idle:
                 needed_at = time.monotonic()
@@ -71,9 +77,6 @@ def _prepare_folders(home: Home) -> bool:
     if shared:
         trust.require_trusted(home.folder, home.config, home.database, home.logs, home.runs, home.socket + ".new")
         trust.require_trusted_code()
-        socket_folder = os.path.dirname(home.socket)
-        os.makedirs(socket_folder, exist_ok=True)
-        os.chmod(socket_folder, os.stat(socket_folder).st_mode | 0o011)
     for folder in (home.logs, home.runs):
         os.makedirs(folder, exist_ok=True)
         os.chmod(folder, 0o700)

@@ -22,7 +22,8 @@ from gpuvalet.probe.identity import identify
 
 REQUEST_S = 10  # to send a whole request
 UNREAD_S = 60  # to take a reply, once it is waiting
-CONNECTIONS_A_USER = 512
+WAITING_A_USER = 512
+CONNECTIONS_A_USER = WAITING_A_USER + 64  # so that there is room for a `gpu cancel`
 BUFFERED_BYTES_A_USER = 2 * wire.MAX_REQUEST_BYTES
 MAX_JSON_ITEMS = 1_500_000
 # A user may take this share of the daemon's time, after a burst. Every request costs at least a little.
@@ -38,6 +39,7 @@ class Peer:
     uid: int
     gid: int
     process: ProcessId | None  # None across PID namespaces
+    is_crowding: bool  # they have as many waiting requests as a user may
 
 
 @dataclass
@@ -73,6 +75,7 @@ class Server:
         self._connections: dict[_Connection, None] = {}
         self._allowances: dict[int, _Allowance] = {}
         self._deaf_until = 0.0
+        self._most_connections = os.sysconf("SC_OPEN_MAX") // 2  # the rest are for watching jobs
         self._listen()
 
     @property
@@ -82,7 +85,10 @@ class Server:
     def _listen(self) -> None:
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         # Renamed into place, so that the path never vanishes: clients take its absence for personal mode.
-        draft = f"{self._path}.new"
+        draft, folder = f"{self._path}.new", os.path.dirname(self._path)
+        os.makedirs(folder, exist_ok=True)
+        if self._mode & 0o007:
+            os.chmod(folder, os.stat(folder).st_mode | 0o011)
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
         wire.at_address(draft, self._listener.bind)
@@ -96,7 +102,6 @@ class Server:
         if not os.path.exists(self._path):
             self._events.forget(self._listener.fileno())
             self._listener.close()
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
             self._listen()
 
     def close(self) -> None:
@@ -125,7 +130,7 @@ class Server:
     def _accept(self) -> None:
         for _ in range(64):
             try:
-                accepted, _address = self._listener.accept()
+                self._admit(self._listener.accept()[0])
             except BlockingIOError:
                 return
             except OSError as error:  # out of descriptors, most likely
@@ -134,19 +139,22 @@ class Server:
                 self._deaf_until = time.monotonic() + 0.5
                 self._events.wake_in(0.6)
                 return
-            accepted.setblocking(False)
-            pid, uid, gid = wire.peer_of(accepted)
-            allowance = self._allowances.setdefault(uid, _Allowance())
-            connection = _Connection(accepted, Peer(uid, gid, identify(pid)), allowance, time.monotonic() + REQUEST_S)
-            self._connections[connection] = None
-            allowance.connections += 1
-            if uid != os.geteuid() and (allowance.connections > CONNECTIONS_A_USER or not allowance.spend(0)):
-                self._refuse(
-                    connection, Failure("you are asking the daemon too much at once.", "Slow down."), busy=True
-                )
-            else:
-                allowance.spend(LEAST_COST_S)
-                self._on_ready(connection)
+
+    def _admit(self, accepted: socket.socket) -> None:
+        accepted.setblocking(False)
+        pid, uid, gid = wire.peer_of(accepted)
+        allowance, is_limited = self._allowances.setdefault(uid, _Allowance()), uid != os.geteuid()
+        peer = Peer(uid, gid, identify(pid), is_limited and allowance.connections >= WAITING_A_USER)
+        connection = _Connection(accepted, peer, allowance, time.monotonic() + REQUEST_S)
+        self._connections[connection] = None
+        allowance.connections += 1
+        if len(self._connections) > self._most_connections:
+            self._refuse(connection, Failure("the daemon has too many clients.", "Try again soon."), busy=True)
+        elif is_limited and (allowance.connections > CONNECTIONS_A_USER or not allowance.spend(0)):
+            self._refuse(connection, Failure("you are asking the daemon too much at once.", "Slow down."), busy=True)
+        else:
+            allowance.spend(LEAST_COST_S)
+            self._on_ready(connection)
 
     def _on_ready(self, connection: _Connection) -> None:
         if connection.unsent:
@@ -172,11 +180,11 @@ class Server:
     def _advance(self, connection: _Connection) -> bool:
         """Run the request up to its next pause. False when it only went back to sleep."""
         is_first = connection.replies is None
+        if connection.peer.uid != os.geteuid() and not connection.allowance.spend(0):
+            self._events.wake_in(0.1)
+            return False
         try:
             if connection.replies is None:
-                if connection.peer.uid != os.geteuid() and not connection.allowance.spend(0):
-                    self._events.wake_in(0.1)
-                    return False
                 connection.replies = self._handle(connection.peer, _parse(connection.received))
             reply = next(connection.replies)
         except StopIteration as end:

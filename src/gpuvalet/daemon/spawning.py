@@ -11,12 +11,41 @@ from collections.abc import Callable
 
 import gpuvalet
 from gpuvalet.daemon.events import READABLE, WRITABLE, Events
+from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.log import log
+from gpuvalet.model.config import Config
+from gpuvalet.model.job import Job
 from gpuvalet.model.records import Record
+from gpuvalet.runtime.environment import job_environment
 
 _LINGER_S = 5
 # Isolated and without site, it starts in half the time, and nothing in the environment can put code into it.
 _PROGRAM = "import sys; sys.path.append(sys.argv[1]); from gpuvalet.runtime.spawner import main; main()"
+
+
+def order_for(job: Job, argv: list[str], launch: Record, files: JobFiles, config: Config) -> Record:
+    """All that a detached keeper is told."""
+    notes = [f"attempt {job.retried + 1} of {job.request.retries + 1}"] if job.retried else []
+    notes += [f"running on the CPU: {job.reason.text}"] if job.reason else []
+    return {
+        **launch,
+        "job": job.id,
+        "uid": job.uid,
+        "argv": argv,
+        "environment": job_environment(job, launch["environment"]),
+        "log": files.log(job.id),
+        "run_file": files.run_file(job),
+        "scope": cgroup_name(job),
+        "preface": "; ".join(notes),
+        "time_s": job.request.time_s,
+        "grace_s": config.grace_s,
+        "cpus": job.request.cpus,
+        "ram_mib": job.request.ram_mib,
+    }
+
+
+def cgroup_name(job: Job) -> str:
+    return f"gpuvalet-{job.id}-{job.attempt}-{os.urandom(3).hex()}"
 
 
 class Spawner:

@@ -11,13 +11,16 @@ import math
 import os
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Change, Ledger
-from gpuvalet.daemon.spawning import Spawner
+from gpuvalet.daemon.log import logged_failures
+from gpuvalet.daemon.spawning import Spawner, order_for
 from gpuvalet.model.config import Config
 from gpuvalet.model.job import ADOPTED, BATCH, FOREGROUND, Job
 from gpuvalet.model.process_id import ProcessId
@@ -26,14 +29,13 @@ from gpuvalet.policy import outcome
 from gpuvalet.probe import host
 from gpuvalet.probe.identity import living
 from gpuvalet.runtime import confine, run_file, signals, tree
-from gpuvalet.runtime.environment import job_environment
-from gpuvalet.settings.home import Home
 from gpuvalet.store import jobs
 
 _START_S = 15.0  # for a keeper to appear, before its start is called off
 _KEEPERS_TURN_S = 2.0  # a keeper enforces limits itself; the daemon steps in this much later
 _UNWATCHED_S = 0.5  # between looks at a job that no pidfd covers
 _BACK_OFF_S = 1.0
+_OUTLIVED_S = 0.5  # a job that ends this soon after its keeper was killed along with it
 _MOST_PIDFDS = 4  # a job; its end needs the end of them all
 
 
@@ -45,50 +47,24 @@ class _Watch:
     pidfds: dict[ProcessId, int] = field(default_factory=dict)
     members: list[ProcessId] = field(default_factory=list)
     terminated: bool = False
+    only_leftovers: bool = False  # the command has ended, and its keeper was killed before it had ended the rest
+    keeperless_since: float = math.inf
 
 
 class Supervisor:
-    def __init__(self, home: Home, ledger: Ledger, events: Events, clock: Callable[[], float]) -> None:
-        self._home, self._ledger, self._events, self._clock = home, ledger, events, clock
+    def __init__(self, files: JobFiles, ledger: Ledger, events: Events, clock: Callable[[], float]) -> None:
+        self._files, self._ledger, self._events, self._clock = files, ledger, events, clock
         self._watches: dict[int, _Watch] = {}
+        self._false_starts: Counter[int] = Counter()
         self.spawner = Spawner(events, self._on_keeper_report, self._on_spawner_lost)
         self.no_starts_until = 0.0
 
-    def run_file_of(self, job: Job) -> str:
-        return run_file.path_of(self._home.runs, job.id, job.attempt)
-
-    def log_of(self, job_id: int) -> str:
-        return f"{self._home.logs}/{job_id}.log"
-
-    @staticmethod
-    def scope_of(job: Job) -> str:
-        return f"gpuvalet-{job.id}-{job.attempt}-{os.urandom(3).hex()}"
-
     def launch(self, job: Job, config: Config) -> None:
         """Call once the start is committed."""
-        if job.kind != BATCH or not (found := jobs.launch_of(self._ledger.database, job.id)):
-            return
-        argv, launch = found
-        self._watches[job.id] = _Watch(look_at=time.monotonic() + _START_S, start_by=time.monotonic() + _START_S)
-        notes = [f"attempt {job.retried + 1} of {job.request.retries + 1}"] if job.retried else []
-        notes += [f"running on the CPU: {job.reason.text}"] if job.reason else []
-        self.spawner.order(
-            {
-                **launch,
-                "job": job.id,
-                "uid": job.uid,
-                "argv": argv,
-                "environment": job_environment(job, launch["environment"]),
-                "log": self.log_of(job.id),
-                "run_file": self.run_file_of(job),
-                "scope": self.scope_of(job),
-                "preface": "; ".join(notes),
-                "time_s": job.request.time_s,
-                "grace_s": config.grace_s,
-                "cpus": job.request.cpus,
-                "ram_mib": job.request.ram_mib,
-            }
-        )
+        if job.kind == BATCH and (found := jobs.launch_of(self._ledger.database, job.id)):
+            deadline = time.monotonic() + _START_S
+            self._watches[job.id] = _Watch(look_at=deadline, start_by=deadline)
+            self.spawner.order(order_for(job, *found, self._files, config))
 
     def look_at(self, job_id: int) -> None:
         if watch := self._watches.get(job_id):
@@ -103,45 +79,36 @@ class Supervisor:
             watch = self._watches.setdefault(job.id, _Watch())
             if watch.look_at <= now:
                 watch.look_at = now + _BACK_OFF_S  # stands if what follows fails
-                if ended := self._examine(job, watch, config):
-                    endings.append((self._ledger.running[job.id], ended))
+                with logged_failures():
+                    if ended := self._examine(job, watch, config):
+                        endings.append((self._ledger.running[job.id], ended))
             self._events.wake_in(watch.look_at - now)
         self._ledger.commit([self._ending(ended) for _, ended in reversed(endings)])
         for job, ended in endings:
             self._cover(self._watches.pop(job.id), [])
             confine.remove(job.cgroups)
-            if ended.started is not None or ended.retried > job.retried:  # a start that was called off stays barred
+            if ended.finished:
+                del self._false_starts[job.id]
+            if job.leader:  # the file of a start that was called off stays, to bar a keeper that is late
                 with contextlib.suppress(FileNotFoundError):
-                    os.unlink(self.run_file_of(job))
+                    os.unlink(self._files.run_file(job))
         self.spawner.tidy(is_needed=bool(self._ledger.queue) or any(w.start_by > now for w in self._watches.values()))
         return [job for job, _ in endings]
 
     def _ending(self, job: Job) -> Change:
-        size = 0
-        with contextlib.suppress(OSError):
-            size = os.stat(self.log_of(job.id)).st_blocks * 512
-        return Change(job, job.state if job.finished else "requeue", log_bytes=size)
+        return Change(job, job.state if job.finished else "requeue", log_bytes=self._files.log_bytes(job.id))
 
     def _examine(self, job: Job, watch: _Watch, config: Config) -> Job | None:
         """Returns the job as it is to be, once it no longer runs."""
-        path = self.run_file_of(job)
+        path = self._files.run_file(job)
         if job.boot_id != host.boot_id():  # a file that is missing now may have been lost with the power
             return outcome.conclude(
                 job, run_file.read(path) or RunRecord(), self._clock(), rebooted=True, out_of_ram=False
             )
         if job.kind == BATCH and job.leader is None:
-            record = run_file.read(path)
-            if record is None and time.monotonic() < watch.start_by:
-                watch.look_at = watch.start_by
-                return None
-            record = record or (None if run_file.forestall(path) else run_file.read(path)) or RunRecord()
-            if record.leader is None and living(record.keeper):
-                watch.look_at = time.monotonic() + 0.05
-                return None
-            record = run_file.read(path) or record  # the keeper may have written on since
-            if record.leader is None:
-                self.no_starts_until = time.monotonic() + (_BACK_OFF_S if watch.start_by else 0)
-                return outcome.never_started(job, self._clock())
+            record = self._await_keeper(path, watch)
+            if record is None or record.leader is None:
+                return record and self._false_start(job, watch)
             job, watch.start_by = replace(job, keeper=record.keeper, leader=record.leader, cgroups=record.cgroups), 0.0
             self._ledger.note(job)
 
@@ -153,24 +120,54 @@ class Supervisor:
         else:
             record = run_file.read(path) or RunRecord()  # read after the keeper's end, so it is whole
             watch.members = watched = [] if record.swept else self._members(job, watch)
+            watch.only_leftovers = record.exit_code is not None
+            watch.keeperless_since = min(watch.keeperless_since, time.monotonic())
             if not watched:
+                went_on = time.monotonic() > watch.keeperless_since + _OUTLIVED_S
                 out_of_ram = confine.ran_out_of_ram(job.cgroups)
-                return outcome.conclude(job, record, self._clock(), rebooted=False, out_of_ram=out_of_ram)
+                return outcome.conclude(
+                    job, record, self._clock(), rebooted=False, out_of_ram=out_of_ram, went_on=went_on
+                )
         pause_s = config.sampling_interval_s
         if not self._cover(watch, watched[:_MOST_PIDFDS]):  # one has just ended, or this kernel has no pidfds
             pause_s = min(pause_s, _UNWATCHED_S) if all(map(living, watched)) else 0
         watch.look_at = time.monotonic() + min(pause_s, self._enforce(job, watch, config))
+        self._files.trim_log(job.id, config.keep_logs_mib)
         return None
+
+    def _await_keeper(self, path: str, watch: _Watch) -> RunRecord | None:
+        """None while the start may still happen. A record with no leader means that it never will."""
+        record = run_file.read(path)
+        if record is None and time.monotonic() < watch.start_by:
+            watch.look_at = watch.start_by
+            return None
+        if record is None:
+            self._files.make_folders()
+            record = (None if run_file.forestall(path) else run_file.read(path)) or RunRecord()
+        if record.leader is None and living(record.keeper):
+            watch.look_at = time.monotonic() + 0.05
+            return None
+        return run_file.read(path) or record  # the keeper may have written on before it ended
+
+    def _false_start(self, job: Job, watch: _Watch) -> Job:
+        if watch.start_by:  # it failed under this daemon, and not with the last one
+            self._false_starts[job.id] += 1
+            self.no_starts_until = time.monotonic() + _BACK_OFF_S
+            self._files.make_folders()
+        return outcome.never_started(job, self._clock(), self._false_starts[job.id])
 
     def _enforce(self, job: Job, watch: _Watch, config: Config) -> float:
         """Carry out a stop that is due. Returns the seconds until there is more to do."""
         keepers_turn_s = 0.0 if watch.members else _KEEPERS_TURN_S
-        if not outcome.is_being_stopped(job):
+        if not outcome.is_being_stopped(job) and not watch.only_leftovers:
             began_s = job.started_uptime_s or 0
             left_s = began_s + (job.request.time_s or math.inf) + keepers_turn_s - host.uptime_s()
             if left_s > 0:
                 return left_s
-            self._ledger.commit([Change(replace(job, reason=outcome.time_is_up(job)), "stop")])
+            stopping = replace(job, reason=outcome.time_is_up(job))
+            self._ledger.note(stopping)  # the limit is on record already, so a full disk must not put this off
+            with logged_failures():
+                self._ledger.commit([Change(stopping, "stop")])
         if watch.kill_at is None:
             watch.kill_at = time.monotonic() + config.grace_s + keepers_turn_s
             if job.keeper and not watch.members:

@@ -56,7 +56,7 @@ class Stage:
         for process in self._bystanders:
             process.kill()
             process.wait()
-        self._shell("gpu daemon status && gpu cancel 1-999999; gpu daemon stop", capture_output=True)
+        self._shell("gpu daemon status && gpu cancel --all; gpu daemon stop", capture_output=True)
         self._folder.cleanup()
 
     def narrate(self, text: str) -> None:

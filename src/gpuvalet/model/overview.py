@@ -19,6 +19,7 @@ class Overview:
     excluded: tuple[str, ...] = ()
     paused: bool = False
     daemon_is_down: bool = False
+    problem: str | None = None  # why grants and bookings could not be found out
 
     @property
     def grants(self) -> list[Grant]:

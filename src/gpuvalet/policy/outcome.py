@@ -8,6 +8,7 @@ from gpuvalet.model.run_record import CANNOT_START, EXITED, TERMINATED, TIME_LIM
 from gpuvalet.model.units import format_exact_duration, format_memory
 
 CANCELLING = "cancelled"
+MAX_FALSE_STARTS = 10
 
 
 def time_is_up(job: Job) -> Reason:
@@ -19,18 +20,25 @@ def is_being_stopped(job: Job) -> bool:
     return job.reason is not None and job.reason.code in (CANCELLING, TIME_LIMIT)
 
 
-def conclude(job: Job, record: RunRecord, now: float, *, rebooted: bool, out_of_ram: bool) -> Job:
+def conclude(
+    job: Job, record: RunRecord, now: float, *, rebooted: bool, out_of_ram: bool, went_on: bool = False
+) -> Job:
+    """A job that `went_on` without its keeper may have succeeded, so it is not retried."""
     state, reason = _verdict(job, record, rebooted, out_of_ram)
-    if state == FAILED and job.retried < job.request.retries:
+    may_have_succeeded = went_on and record.exit_code is None and not is_being_stopped(job)
+    if state == FAILED and job.retried < job.request.retries and not may_have_succeeded:
         return replace(_back_in_queue(job), ready=now, retried=job.retried + 1, reason=reason)
     ended = now if record.ended is None else min(max(record.ended, job.started or 0), now)
     return replace(job, state=state, reason=reason, exit_code=record.exit_code, ended=ended)
 
 
-def never_started(job: Job, now: float) -> Job:
+def never_started(job: Job, now: float, times: int = 0) -> Job:
     """Its start was written down and then not carried out. It keeps its place, unless nobody wants it any more."""
     if job.reason and job.reason.code == CANCELLING:
         return replace(job, state=CANCELLED, ended=now)
+    if times >= MAX_FALSE_STARTS:
+        reason = Reason(CANNOT_START, f"no keeper could be started for it in {times} tries", "See the daemon's log.")
+        return replace(job, state=FAILED, reason=reason, ended=now)
     return replace(_back_in_queue(job), reason=None)
 
 

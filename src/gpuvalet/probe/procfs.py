@@ -36,7 +36,7 @@ class Stat:
 def read(pid: int | str, name: str, limit: int = 16 * 1024) -> bytes | None:
     try:
         fd = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError, PermissionError):  # running out of descriptors is not a death
         return None
     try:
         data = os.read(fd, min(limit, _FIRST_READ_BYTES))

@@ -45,11 +45,11 @@ class Sampler:
     def ask(self) -> None:
         deadline = time.monotonic() + self._timeout_s
         self.due = deadline + _MARGIN_S
-        if self._child is not None and select.select([self._answers], [], [], 0)[0]:  # it died between samples
+        if self._child is not None and self._is_readable(0):  # it died between samples
             self.close()
-        if self._child is None and self._last_child_is_gone():
-            self._fork()
         try:
+            if self._child is None and self._last_child_is_gone():
+                self._fork()
             os.write(self._requests, f"{deadline}\n".encode())
         except OSError:
             self.due = time.monotonic()
@@ -58,8 +58,7 @@ class Sampler:
         import gpuvalet.probe.assemble  # noqa: F401 - loaded while the child works
 
         while (snapshot := self.poll()) is None:
-            watched = [] if self._child is None else [self._answers]
-            select.select(watched, [], [], max((self.due or 0) - time.monotonic(), 0))
+            self._is_readable(max((self.due or 0) - time.monotonic(), 0))
         return snapshot
 
     def poll(self) -> Snapshot | None:
@@ -81,8 +80,14 @@ class Sampler:
             self._killed, self._child, self._received = self._child, None, b""
             self._requests = self._answers = -1
 
+    def _is_readable(self, within_s: float) -> bool:
+        poller = select.poll()
+        if self._child is not None:
+            poller.register(self._answers, select.POLLIN)
+        return bool(poller.poll(within_s * 1000))
+
     def _receive(self, due: float) -> Reading | None:
-        while self._child is not None and select.select([self._answers], [], [], 0)[0]:
+        while self._child is not None and self._is_readable(0):
             chunk = os.read(self._answers, 1 << 18)
             if not chunk:
                 return {"failure": ("the NVIDIA library crashed while it was read.", "See whether `nvidia-smi` works.")}
@@ -111,9 +116,16 @@ class Sampler:
         return True
 
     def _fork(self) -> None:
-        requests, self._requests = os.pipe()
-        self._answers, answers = os.pipe()
-        child = os.fork()
+        ends: list[int] = []
+        try:
+            for _ in range(2):
+                ends += os.pipe()
+            child = os.fork()
+        except OSError:
+            for fd in ends:
+                os.close(fd)
+            raise
+        requests, self._requests, self._answers, answers = ends
         if child == 0:
             try:
                 _serve(_let_go_of_everything_but(requests, answers), self._simulation, self._extras)

@@ -10,8 +10,9 @@ from typing import Any
 
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.text import printable
+from gpuvalet.model.units import listed
 from gpuvalet.probe.identity import identify_own
-from gpuvalet.runtime import confine, program, run_file
+from gpuvalet.runtime import confine, program, run_file, tree
 from gpuvalet.runtime.keeper import Keeper
 
 
@@ -26,7 +27,9 @@ def keep_detached(order: dict[str, Any], tell_daemon: Callable[[], None]) -> Non
         record = run_file.claim(order["run_file"], identify_own(os.getpid()))
         if order["preface"]:
             _say(order["preface"])
+        tree.call_this_process("gpuvalet-job")  # the name that the fork keeps until it becomes the command
         keeper.prepare(order["argv"], order["environment"], lambda: _set_up(order, become_user))
+        tree.call_this_process(tree.KEEPER)
         confined = confine.confine(keeper.leader, order["scope"], order["cpus"], order["ram_mib"])
         if confined.shortfall:
             _say(confined.shortfall)
@@ -68,18 +71,37 @@ def _open_log(path: str, uid: int) -> None:
 
 def _set_up(order: dict[str, Any], become_user: Callable[[], None]) -> None:
     os.setsid()
-    for kind, (soft, hard) in enumerate(order["limits"]):
-        try:
-            resource.setrlimit(kind, (soft, hard))
-        except (ValueError, OSError):  # above what this daemon may give
-            most = resource.getrlimit(kind)[1]
-            resource.setrlimit(kind, (most if soft < 0 or 0 <= most < soft else soft, most))
+    if missed := _inherit(order):
+        _say(
+            f"the daemon was started with tighter settings, so this job does not get your {listed(missed)}; "
+            "`gpu daemon stop` lets the next command start it anew"
+        )
     become_user()
     os.umask(order["umask"])
     try:
         os.chdir(order["folder"])
     except OSError as error:
         raise Failure(f"cannot enter {order['folder']}: {error.strerror}.", "", program.NOT_EXECUTABLE) from None
+
+
+def _inherit(order: dict[str, Any]) -> set[str]:
+    """Take on the submitter's limits, niceness and cores. Returns what the daemon was not in a position to give."""
+    missed = set()
+    for kind, (soft, hard) in enumerate(order["limits"]):
+        try:
+            resource.setrlimit(kind, (soft, hard))
+        except (ValueError, OSError):
+            most = resource.getrlimit(kind)[1]
+            is_short = soft < 0 or 0 <= most < soft
+            resource.setrlimit(kind, (most if is_short else soft, most))
+            missed |= {"resource limits"} if is_short else set()
+    try:
+        os.setpriority(os.PRIO_PROCESS, 0, order["nice"])
+    except OSError:
+        missed.add("niceness")
+    with contextlib.suppress(OSError):  # those cores may be outside the daemon's cpuset
+        os.sched_setaffinity(0, order["cores"])
+    return missed
 
 
 def _say(text: str) -> None:

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Sequence
 
 from gpuvalet.model.job import Job
+from gpuvalet.model.units import format_memory
 from gpuvalet.probe.identity import identity_of
 from gpuvalet.probe.own_environment import own_environment
 from gpuvalet.runtime import tree
@@ -28,6 +29,8 @@ def keep_in_foreground(
     status = keeper.keep(record, relay)
     relay.close()
     keeper.sweep(record)
+    if status == -signal.SIGKILL and job.request.ram_mib and not keeper.was_stopped:
+        say(f"the command was killed, perhaps for going over its {format_memory(job.request.ram_mib)} of --ram")
     if status == -signal.SIGINT:
         return interrupted()
     return status if status >= 0 else 128 - status

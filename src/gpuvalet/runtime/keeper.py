@@ -56,6 +56,10 @@ class Keeper:
         self.spared: set[ProcessId] = set()  # children of this process that are not the job's
         self.leader = self._gate = self._start_failed = -1
 
+    @property
+    def was_stopped(self) -> bool:
+        return self._how != EXITED
+
     def prepare(self, argv: Sequence[str], environment: Mapping[str, str], set_up: Callable[[], None]) -> None:
         """Fork the command's process. It waits, and goes away unless `keep` lets it begin."""
         on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored there would be no exit code
@@ -89,6 +93,8 @@ class Keeper:
             os.write(self._gate, b"!")
         os.close(self._gate)
         self._watch(attendant)
+        if not attendant and self._how == EXITED and signal.SIGTERM in signal.sigpending():
+            self._how = TERMINATED  # a shutdown told both, and the command was the quicker
         status = self._status or 0
         os.set_blocking(self._start_failed, False)
         with contextlib.suppress(BlockingIOError):

@@ -40,9 +40,15 @@ def forestall(path: str) -> bool:
     return True
 
 
-def open_for_keeper(path: str) -> int:
+def open_for_keeper(path: str, uid: int) -> int:
     fd = os.open(path, _APPEND, 0o600)
-    note(fd, "opened")  # takes a block now, so that the exit code still fits when the disk has filled
+    try:
+        note(fd, "opened")  # takes a block now, so that the exit code still fits when the disk has filled
+        if uid != os.geteuid():
+            os.fchown(fd, uid, -1)  # whatever the user writes to it counts toward their quota
+    except OSError:
+        os.close(fd)
+        raise
     return fd
 
 

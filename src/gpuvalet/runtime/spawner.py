@@ -11,11 +11,13 @@ import signal
 import sys
 from typing import Any
 
+from gpuvalet.runtime import tree
 from gpuvalet.runtime.detached import keep_detached
 
 
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the daemon watches the keepers; here they only need reaping
+    tree.call_this_process(tree.KEEPER)
     channel = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     while (size := _read(channel, 4)) and (data := _read(channel, int.from_bytes(size, "big"))):

@@ -1,5 +1,7 @@
 """A job is its whole tree of processes, whatever groups and sessions they make."""
 
+import contextlib
+import os
 from collections.abc import Collection, Iterable, Iterator
 
 from gpuvalet.model.process_id import ProcessId
@@ -7,10 +9,19 @@ from gpuvalet.model.variables import JOB_MARKER
 from gpuvalet.probe import procfs
 from gpuvalet.probe.identity import identity_of
 
+# A job that calls `gpu submit` may start the daemon, and so becomes the ancestor of everybody's jobs. These names
+# mark where its own tree ends.
+DAEMON, KEEPER = "gpuvalet-daemon", "gpuvalet-keeper"
+
+
+def call_this_process(name: str) -> None:
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)
+
 
 def descendants(root: int, spared: Collection[ProcessId] = ()) -> list[procfs.Stat]:
     """The living processes below `root`, less the spared ones and all below those."""
-    everyone = [stat for stat in procfs.every_process() if identity_of(stat) not in spared]
+    everyone = [stat for stat in procfs.every_process() if identity_of(stat) not in spared and not _is_ours(stat)]
     return [
         stat for stat in _with_descendants([s for s in everyone if s.parent == root], everyone) if not stat.has_ended
     ]
@@ -29,7 +40,7 @@ def members(known: Collection[ProcessId], uid: int, marker: str | None, not_befo
 
     Only those of the job's own user count, so nothing that the job does makes the daemon signal anyone else.
     """
-    everyone = list(procfs.every_process())
+    everyone = [stat for stat in procfs.every_process() if identity_of(stat) in known or not _is_ours(stat)]
 
     def is_marked(stat: procfs.Stat) -> bool:
         if not marker or stat.start_ticks < not_before_ticks or stat.state == "D":  # reading it could block
@@ -39,6 +50,10 @@ def members(known: Collection[ProcessId], uid: int, marker: str | None, not_befo
     roots = [stat for stat in everyone if identity_of(stat) in known or is_marked(stat)]
     found = _with_descendants(roots, everyone)
     return [identity_of(stat) for stat in found if not stat.has_ended and procfs.uid(stat.pid) == uid]
+
+
+def _is_ours(stat: procfs.Stat) -> bool:
+    return stat.name in (DAEMON, KEEPER) and procfs.uid(stat.pid) == os.geteuid()
 
 
 def _with_descendants(roots: Iterable[procfs.Stat], everyone: Iterable[procfs.Stat]) -> list[procfs.Stat]:

@@ -16,9 +16,7 @@ class Home:
     def __init__(self) -> None:
         chosen = os.environ.get(HOME_VARIABLE)
         self.is_chosen = bool(chosen)
-        self.is_system = not chosen and (
-            os.path.exists(SYSTEM_SOCKET) or (os.geteuid() == 0 and os.path.exists(SYSTEM_CONFIG))
-        )
+        self.is_system = not chosen and (os.path.exists(SYSTEM_SOCKET) or os.path.exists(SYSTEM_CONFIG))
         if chosen:
             self.folder = os.path.abspath(os.path.expanduser(chosen))
             self.config = f"{self.folder}/config.toml"

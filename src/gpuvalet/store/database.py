@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from gpuvalet.model.errors import Failure
 from gpuvalet.store.migrations import MIGRATIONS
 
+_SPARE_PAGES = 128
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "afs", "9p", "fuse", "wekafs")
 
 
@@ -24,7 +25,7 @@ def open_database(path: str, migrations: Sequence[Sequence[str]] = MIGRATIONS) -
         database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if _is_on_network(path) else 'WAL'}")
         database.execute("PRAGMA synchronous = FULL")  # a start forgotten in a power cut would run twice
         database.execute("PRAGMA secure_delete = FAST")
-        database.execute("PRAGMA wal_autocheckpoint = 200")
+        database.execute("PRAGMA wal_autocheckpoint = 64")
         database.execute("PRAGMA journal_size_limit = 4194304")
     for number, statements in enumerate(migrations[version:], version + 1):
         with transaction(database):
@@ -32,6 +33,20 @@ def open_database(path: str, migrations: Sequence[Sequence[str]] = MIGRATIONS) -
                 database.execute(statement)
             database.execute(f"PRAGMA user_version = {number}")
     return database
+
+
+def keep_room(database: sqlite3.Connection) -> None:
+    """Hold free pages in the database, and as many in its WAL, so that jobs can still end on a full disk."""
+    if database.execute("PRAGMA freelist_count").fetchone()[0] < _SPARE_PAGES // 2 or _has_short_wal(database):
+        with transaction(database):
+            database.execute("INSERT OR REPLACE INTO facts VALUES ('room', zeroblob(?))", (_SPARE_PAGES * 4096,))
+        with transaction(database):
+            database.execute("DELETE FROM facts WHERE name = 'room'")
+
+
+def _has_short_wal(database: sqlite3.Connection) -> bool:
+    wal = database.execute("PRAGMA database_list").fetchone()[2] + "-wal"
+    return os.path.exists(wal) and os.path.getsize(wal) < _SPARE_PAGES * 4096
 
 
 @contextmanager

@@ -28,6 +28,11 @@ def next_id(database: Connection) -> int:
     return int(row[0]) + 1 if row else 1
 
 
+def set_last_id(database: Connection, job_id: int) -> None:
+    database.execute("DELETE FROM sqlite_sequence WHERE name = 'jobs'")
+    database.execute("INSERT INTO sqlite_sequence VALUES ('jobs', ?)", (job_id,))
+
+
 def insert(database: Connection, jobs: Sequence[Job], commands: Sequence[str | None], launch: Record | None) -> None:
     """Add one submission. `commands` are the jobs' exact argument lists, as JSON."""
     first = jobs[0]

@@ -2,7 +2,7 @@ import argparse
 
 from gpuvalet.cli.arguments import whole_number
 from gpuvalet.cli.job_options import add_claim_options, claim_fields
-from gpuvalet.cli.terminal import say, write
+from gpuvalet.cli.terminal import confirm, say, write
 from gpuvalet.model.units import format_memory, listed
 
 
@@ -16,6 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
   gpu adopt 41233 --mem 10G --time 4h --name finetune"""
     parser.add_argument("pid", type=whole_number(1, 1 << 30), metavar="PID")
     add_claim_options(parser)
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask before putting a time limit on another's")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -25,7 +26,10 @@ def run(args: argparse.Namespace) -> int:
     from gpuvalet.settings.home import Home
 
     request = {"op": "adopt", **claim_fields(args), "whole": True, "pid": args.pid, "command": procfs.argv(args.pid)}
-    reply = ask(Home(), request)
+    reply = ask(Home(), {**request, "agreed": args.yes})
+    if "question" in reply:
+        confirm(reply["question"])
+        reply = ask(Home(), {**request, "agreed": True})
     job = job_from(reply["job"])
     write(f"{job.id}\n")
     claims = [f"{format_memory(g.memory_mib)} of {g.label}" if g.memory_mib else g.label for g in job.grants]

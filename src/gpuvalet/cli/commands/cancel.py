@@ -2,7 +2,7 @@ import argparse
 import time
 
 from gpuvalet.cli.arguments import add_question_options
-from gpuvalet.cli.job_options import add_targets
+from gpuvalet.cli.job_options import add_targets_or_all, selection
 from gpuvalet.cli.terminal import confirm, say, write
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.text import printable
@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = """examples:
   gpu cancel 12
   gpu cancel g12      a whole sweep"""
-    add_targets(parser)
+    add_targets_or_all(parser)
     add_question_options(parser)
 
 
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     from gpuvalet.settings.home import Home
 
     home = Home()
-    reply = ask(home, {"op": "cancel", "targets": args.targets, "agreed": args.yes, "dry_run": args.dry_run})
+    reply = ask(home, {"op": "cancel", **selection(args), "agreed": args.yes, "dry_run": args.dry_run})
     if "plan" in reply:
         lines = [f"would cancel {line}" for line in reply["plan"]]
         lines += [f"and {rest} more"] if (rest := len(reply["ids"]) - len(lines)) else []
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         for _ in follow(home, {"op": "wait", "targets": list(map(str, reply["running"]))}, tick_s=1):
             if time.monotonic() > deadline:
                 raise Failure("the job was killed, and has not ended yet.", "It may be stuck in the kernel; see `gpu`.")
-    count = reply["queued"] + len(reply["running"])
+    count = reply["changed"]
     if count:
         say(f"cancelled {plural(count, 'job')}")
     else:

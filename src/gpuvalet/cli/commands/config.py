@@ -1,7 +1,7 @@
 import argparse
 import os
 
-from gpuvalet.cli.terminal import write, write_json
+from gpuvalet.cli.terminal import say, write, write_json
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.text import printable
 
@@ -19,6 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import json
 
+    from gpuvalet.daemon.accounts import is_known
     from gpuvalet.settings.config_file import load_config
     from gpuvalet.settings.config_view import as_tables
     from gpuvalet.settings.home import Home
@@ -27,7 +28,11 @@ def run(args: argparse.Namespace) -> int:
     exists = os.path.exists(path)
     if args.file and not exists:
         raise BadInput(f"there is no file {path}.")
-    settings = as_tables(load_config(path))
+    config = load_config(path)
+    settings = as_tables(config)
+    for name in dict.fromkeys((*config.admins, *config.limits)):
+        if name != "default" and not is_known(name):
+            say(f"this machine has no {'group' if name.startswith('@') else 'user'} {name}; is it misspelt?")
     if args.json:
         write_json({"schema": 1, "path": path, "exists": exists, "config": settings})
     elif args.action == "check":

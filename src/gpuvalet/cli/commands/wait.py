@@ -1,10 +1,7 @@
 import argparse
-import os
 
-from gpuvalet.cli.job_options import add_targets
+from gpuvalet.cli.job_options import add_targets_or_all, selection
 from gpuvalet.cli.terminal import say
-from gpuvalet.model.errors import BadInput
-from gpuvalet.model.variables import JOB_MARKER
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,17 +9,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = """examples:
   gpu wait $(gpu submit -- python train.py) && echo trained
   gpu wait --all"""
-    add_targets(parser, "*")
-    parser.add_argument("-a", "--all", action="store_true", help="all your unfinished jobs")
+    add_targets_or_all(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from gpuvalet.daemon.client import follow
     from gpuvalet.settings.home import Home
 
-    if bool(args.targets) == args.all:
-        raise BadInput("name the jobs to wait for, or pass --all.", "See `gpu wait --help`.")
-    request = {"op": "wait", "targets": args.targets, "all": args.all, "marker": os.environ.get(JOB_MARKER)}
+    request = {"op": "wait", **selection(args)}
     for reply in follow(Home(), request):
         if "ids" in reply:
             request.update(targets=[str(job_id) for job_id in reply["ids"]], all=False)

@@ -23,7 +23,7 @@ def table(listing: JobList, screen: Screen, *, is_partial: bool) -> list[str]:
     """A line a job. A note too long for that line goes under it."""
     jobs = sorted(listing.jobs, key=lambda job: _ORDER.get(job["state"], 0))
     if not jobs:
-        return ["No jobs. Queue one with `gpu submit -- COMMAND`."]
+        return ["No jobs. Queue one with `gpu submit -- COMMAND`." if is_partial else "No such jobs."]
     now = time.time()
     rows = [(_id(job), job["user"], job["state"], _gpus(job), _time(job, now)) for job in jobs]
     heads = ("ID", "USER", "STATE", "GPU", "TIME")

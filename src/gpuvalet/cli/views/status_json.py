@@ -14,7 +14,8 @@ def document(status: Status) -> dict[str, object]:
         "driver": snapshot.driver,
         "source": snapshot.source,
         "error": snapshot.failure and snapshot.failure.text,
-        "waiting_jobs": status.overview.waiting,
+        "queue_error": status.overview.problem,
+        "waiting_jobs": None if status.overview.problem else status.overview.waiting,
         "paused": status.overview.paused,
         "gpus": [
             {

@@ -163,6 +163,8 @@ class _Page:
             yield f"{failure.text} {failure.advice}", "red"
         if self._status.snapshot.source == "file" and all(gpu.processes is None for gpu in self._status.gpus):
             yield "the file has no list of processes", "dim"
+        if overview.problem:
+            yield f"grants and bookings are not shown: {overview.problem}", "red"
         if overview.paused:
             yield "paused: no job starts until `gpu resume`", "yellow"
         if overview.waiting:

@@ -1,5 +1,6 @@
 """Give a process that already runs a job's record and claim."""
 
+import os
 from dataclasses import replace
 
 from gpuvalet.daemon.requests import intake
@@ -11,10 +12,11 @@ from gpuvalet.model.job import ADOPTED, Job
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.records import to_record
+from gpuvalet.model.units import format_exact_duration
 from gpuvalet.policy.actions import Start
 from gpuvalet.policy.adoption import grants_for
 from gpuvalet.probe import procfs
-from gpuvalet.probe.identity import identity_of, living
+from gpuvalet.probe.identity import identify_own, identity_of, living
 from gpuvalet.runtime import tree
 from gpuvalet.store import jobs
 
@@ -47,6 +49,9 @@ def adopt(call: Call) -> Replies:
     request, notes = intake.within_limits(call, owner, replace(request, gpus=len(grants)), 0)
     held = {(g.index, g.mig) for job in ledger.running.values() if job.uid == uid for g in job.grants}
     intake.within_limits(call, owner, replace(request, gpus=len(held | {(g.index, g.mig) for g in grants})), 0)
+    if request.time_s and uid != call.caller.uid and not call.get("agreed", False):
+        limit = format_exact_duration(request.time_s)
+        return {"question": f"Process {process.pid} of {owner.user} would be stopped after {limit}. Adopt it?"}
 
     # From the sample and not from /proc, where reading a command line can block.
     seen = [each.argv for gpu in snapshot.gpus for each in gpu.processes or () if each.pid == process.pid]
@@ -61,6 +66,8 @@ def adopt(call: Call) -> Replies:
 
 
 def _refuse_if_in_a_job(call: Call, process: ProcessId) -> None:
+    if process in tree.lineage(identify_own(os.getpid())):
+        raise Failure(f"process {process.pid} is the daemon, or started it.", "Adopt the training process itself.")
     roots = {root: job for job in call.daemon.ledger.running.values() for root in (job.keeper, job.leader) if root}
     if job := next((roots[relative] for relative in tree.lineage(process) if relative in roots), None):
         raise Failure(f"process {process.pid} already belongs to job {job.id}.")

@@ -3,7 +3,7 @@
 import os
 
 from gpuvalet.daemon.requests.call import Call
-from gpuvalet.daemon.requests.targets import resolve
+from gpuvalet.daemon.requests.targets import selected
 from gpuvalet.daemon.server import Replies
 from gpuvalet.model.job import BATCH, DONE, QUEUED, Job
 from gpuvalet.model.records import Record
@@ -13,11 +13,7 @@ _MOST_TOLD = 10
 
 def wait(call: Call) -> Replies:
     ledger = call.daemon.ledger
-    if call.get("all", False):
-        own = (job for job in (*ledger.running.values(), *ledger.queued.values()) if job.uid == call.caller.uid)
-        found = sorted((job for job in own if job.marker != call.get("marker", "")), key=lambda job: job.id)
-    else:
-        found = resolve(call, call.words("targets", 200_000))
+    found = yield from selected(call)
     ids, left = [job.id for job in found], {job.id for job in found if not job.finished}
     failed = [job for job in found if job.finished and job.state != DONE]
     del found
@@ -74,6 +70,6 @@ def _log_of(call: Call, job: Job) -> Record:
     # A job that has just been started may not have made the file yet.
     flags = os.O_RDONLY | os.O_NOFOLLOW | (0 if job.finished else os.O_CREAT)
     try:
-        return {"fd": os.open(call.daemon.supervisor.log_of(job.id), flags, 0o600)}
+        return {"fd": os.open(call.daemon.files.log(job.id), flags, 0o600)}
     except FileNotFoundError:
         return {"absent": "has no log any more; old ones are removed (see [retention])", "yet": False}

@@ -7,6 +7,7 @@ from gpuvalet.daemon.ledger import Change
 from gpuvalet.daemon.requests import intake
 from gpuvalet.daemon.requests.call import Call
 from gpuvalet.daemon.server import Replies
+from gpuvalet.daemon.spawning import cgroup_name
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import FOREGROUND, QUEUED, RUNNING, Job
 from gpuvalet.model.records import Record, to_record
@@ -25,7 +26,7 @@ def run(call: Call) -> Replies:
     try:
         while job := ledger.queued.get(job_id):
             reason = daemon.scheduler.reason_for(job)
-            if reason not in (told, waiting.UNPLANNED):
+            if job.request.wait and reason not in (told, waiting.UNPLANNED):
                 told = reason
                 starts = daemon.scheduler.estimates(daemon.config).get(job.id)
                 yield {"waiting": to_record(reason), "id": job.id, "starts": starts}
@@ -92,8 +93,12 @@ def started(call: Call) -> Record:
     if job.leader is None and child and job.keeper and child.parent == job.keeper.pid and living(job.keeper):
         if procfs.uid(child.pid) != job.uid:
             raise Failure("that process is not yours.")
-        confined = confine.confine(child.pid, daemon.supervisor.scope_of(job), job.request.cpus, job.request.ram_mib)
+        confined = confine.confine(child.pid, cgroup_name(job), job.request.cpus, job.request.ram_mib)
         shortfall = confined.shortfall
         daemon.ledger.commit([Change(replace(job, leader=identity_of(child), cgroups=confined.folders))])
         daemon.supervisor.look_at(job.id)
-    return {"fd": run_file.open_for_keeper(daemon.supervisor.run_file_of(job)), "shortfall": shortfall}
+    try:
+        daemon.files.make_folders()
+        return {"fd": run_file.open_for_keeper(daemon.files.run_file(job), job.uid), "shortfall": shortfall}
+    except OSError as error:
+        raise Failure(f"cannot keep a record of the job in {daemon.home.runs}: {error.strerror}.") from None

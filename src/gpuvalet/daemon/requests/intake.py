@@ -14,6 +14,7 @@ from gpuvalet.model.commands import summarize
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import DONE, PRIORITIES, Job, Request
 from gpuvalet.model.reason import Reason
+from gpuvalet.model.records import Record
 from gpuvalet.model.secrets import mask
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.model.units import MAX_GPUS, format_exact_duration, parse_gpu_ids
@@ -68,9 +69,9 @@ def request_of(call: Call) -> Request:
     )
 
 
-def with_conditions(call: Call, request: Request) -> Request:
+def with_conditions(call: Call, request: Request) -> Generator[Record, None, Request]:
     """Add what only a submitted job can ask for."""
-    after = resolve(call, call.words("after", 100_000))
+    after = yield from resolve(call, call.words("after", 100_000))
     if lost := next((job for job in after if job.finished and job.state != DONE), None):
         raise Failure(f"job {lost.id} is already {lost.state}, so a job after it would never start.")
     return replace(
@@ -103,8 +104,11 @@ def admit(call: Call, request: Request, inside: Job | None = None, *, fresh: boo
         snapshot = yield from daemon.observer.fresh()
         if reason := never_fits(request, snapshot, daemon.config, inside):
             raise refusal(reason)
-    if daemon.scheduler.disk_is_full():
-        raise Failure(f"the disk that holds {daemon.home.folder} is full, so no new job is taken.", "Free some space.")
+    if daemon.files.disk_is_full():
+        raise Failure(
+            f"the disk that holds {daemon.home.folder} is full, so no new job is taken.",
+            daemon.files.how_to_make_room(),
+        )
     return snapshot
 
 

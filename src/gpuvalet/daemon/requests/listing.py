@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from gpuvalet.daemon.requests.call import Call
-from gpuvalet.daemon.requests.targets import resolve
+from gpuvalet.daemon.requests.targets import in_turns, resolve
 from gpuvalet.daemon.server import Replies
 from gpuvalet.model.job import QUEUED, Job
 from gpuvalet.model.overview import Overview
@@ -18,7 +18,6 @@ from gpuvalet.store import jobs
 LATEST = 10
 FOLDED_OVER = 10  # queued jobs in one group
 BRIEF_GROUPS = 40
-_ROWS_A_REPLY = 1000
 _PLAN_S = 0.5
 
 # Rows are lists, and name their request and reason by position in tables sent along: a sweep repeats both.
@@ -59,7 +58,7 @@ def list_jobs(call: Call) -> Replies:
     yield from _current_reasons(call)
     more: dict[int, int] = {}
     if targets := call.words("targets", 200_000):
-        ids = sorted(job.id for job in resolve(call, targets))
+        ids = sorted(job.id for job in (yield from resolve(call, targets)))
     elif call.get("all", False):
         ids = jobs.ids_between(ledger.database, 0, 1 << 62, -1)
     else:
@@ -67,9 +66,8 @@ def list_jobs(call: Call) -> Replies:
         queued = _front_of_queue(call, user, more) if call.get("brief", False) else list(ledger.queued)
         ids = sorted([*latest, *ledger.running, *queued])
     yield {"columns": COLUMNS}
-    for at in range(0, len(ids), _ROWS_A_REPLY):
-        found = ledger.find(ids[at : at + _ROWS_A_REPLY])
-        yield rows(call, [job for job in found if user in (None, job.user)], more)
+    for some in in_turns(ids):
+        yield rows(call, [job for job in ledger.find(some) if user in (None, job.user)], more)
     return {"queued": len(ledger.queued), "paused": ledger.paused}
 
 

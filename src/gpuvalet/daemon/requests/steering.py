@@ -1,9 +1,12 @@
 """Cancel, hold and release."""
 
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 
 from gpuvalet.daemon.ledger import Change
 from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.requests.targets import in_turns
+from gpuvalet.daemon.server import AGAIN, Replies
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.job import CANCELLED, QUEUED, Job
 from gpuvalet.model.reason import Reason
@@ -13,51 +16,71 @@ from gpuvalet.policy.outcome import CANCELLING
 _MOST_SHOWN = 20
 
 
-def cancel(call: Call) -> Record:
+def cancel(call: Call) -> Replies:
     """Others' jobs are cancelled only once the caller has seen them and agreed."""
     daemon, caller = call.daemon, call.caller
     open_jobs = [job for job in call.jobs if not job.finished]
     others = [job for job in open_jobs if job.uid != caller.uid]
-    reply: Record = {
-        "queued": sum(job.state == QUEUED for job in open_jobs),
-        "running": [job.id for job in open_jobs if job.state != QUEUED],
-        "finished": [[job.id, job.state] for job in call.jobs if job.finished][:_MOST_SHOWN],
-    }
     if call.get("dry_run", False) or (others and not call.get("agreed", False)):
         plan = [f"{job.title}, {job.state}" for job in (others or open_jobs)[:_MOST_SHOWN]]
-        return {**reply, "plan": plan, "ids": [job.id for job in open_jobs], "others": len(others)}
+        return {"plan": plan, "ids": [job.id for job in open_jobs], "others": len(others)}
     reason, now = Reason(CANCELLING, f"cancelled by {caller.user}"), daemon.clock()
-    changed = [
-        replace(job, state=CANCELLED, reason=reason, ended=now) if job.state == QUEUED else replace(job, reason=reason)
-        for job in open_jobs
-    ]
-    daemon.ledger.commit([Change(job, "cancel", caller.uid) for job in changed])
-    for job_id in reply["running"]:
-        daemon.supervisor.look_at(job_id)
-    return {**reply, "grace_s": daemon.config.grace_s}
+
+    def cancelled(job: Job) -> Job:
+        if job.state == QUEUED:
+            return replace(job, state=CANCELLED, reason=reason, ended=now)
+        return replace(job, reason=reason)
+
+    # The running ones last, or their GPUs would go to the next of the same group.
+    changed = yield from _change(call, "cancel", sorted(open_jobs, key=lambda job: job.state != QUEUED), cancelled)
+    running = [job.id for job in changed if not job.finished]
+    finished = [[job.id, job.state] for job in call.jobs if job.finished][:_MOST_SHOWN]
+    return {"changed": len(changed), "running": running, "finished": finished, "grace_s": daemon.config.grace_s}
 
 
-def hold(call: Call) -> Record:
-    jobs = [job for job in _queued(call, "held") if job.held_by is None or call.caller.uid != job.uid]
+def hold(call: Call) -> Replies:
+    uid, jobs = call.caller.uid, [job for job in call.jobs if job.state == QUEUED]
+    if call.jobs and not jobs:
+        raise Failure(f"job {call.jobs[0].id} is {call.jobs[0].state}; only a queued job can be held.")
     if impatient := next((job for job in jobs if not job.request.wait), None):
         raise Failure(f"job {impatient.id} does not wait, so it cannot be held.")
-    uid = call.caller.uid
-    call.daemon.ledger.commit([Change(replace(job, held_by=uid, ready=None), "hold", uid) for job in jobs])
-    return {"changed": len(jobs)}
+
+    def held(job: Job) -> Job | None:
+        is_free_to_hold = job.state == QUEUED and (job.held_by is None or uid != job.uid)
+        return replace(job, held_by=uid, ready=None) if is_free_to_hold else None
+
+    return {"changed": len((yield from _change(call, "hold", jobs, held)))}
 
 
-def release(call: Call) -> Record:
-    ledger, uid, now = call.daemon.ledger, call.caller.uid, call.daemon.clock()
+def release(call: Call) -> Replies:
+    gates, now = call.daemon.ledger.gates, call.daemon.clock()
     jobs = [job for job in call.jobs if job.state == QUEUED and job.held_by is not None]
-    if not call.is_admin and (barred := next((job for job in jobs if job.held_by != uid), None)):
+    holders = {job.held_by for job in jobs}
+    if not call.is_admin and (barred := next((job for job in jobs if job.held_by != call.caller.uid), None)):
         raise Failure(f"job {barred.id} was held by an admin.", "Only an admin can release it.")
-    released = [replace(job, held_by=None, ready=None if ledger.gates.reason(job.group) else now) for job in jobs]
-    ledger.commit([Change(job, "release", uid) for job in released])
-    return {"changed": len(jobs)}
+
+    def released(job: Job) -> Job | None:
+        return (
+            replace(job, held_by=None, ready=None if gates.reason(job.group) else now)
+            if job.held_by in holders
+            else None
+        )
+
+    return {"changed": len((yield from _change(call, "release", jobs, released)))}
 
 
-def _queued(call: Call, verb: str) -> list[Job]:
-    jobs = [job for job in call.jobs if job.state == QUEUED]
-    if not jobs and call.jobs:
-        raise Failure(f"job {call.jobs[0].id} is {call.jobs[0].state}; only a queued job can be {verb}.")
-    return jobs
+def _change(
+    call: Call, action: str, jobs: Sequence[Job], change: Callable[[Job], Job | None]
+) -> Generator[Record, None, list[Job]]:
+    """Apply `change` to each job as it is by then; a large group takes several turns."""
+    ledger, changed = call.daemon.ledger, list[Job]()
+    for number, some in enumerate(in_turns(jobs)):
+        if number:
+            yield AGAIN
+        batch = [after for job in some if (before := ledger.unfinished(job.id)) and (after := change(before))]
+        ledger.commit([Change(job, action, call.caller.uid) for job in batch])
+        for job in batch:
+            if job.id in ledger.running:
+                call.daemon.supervisor.look_at(job.id)
+        changed += batch
+    return changed

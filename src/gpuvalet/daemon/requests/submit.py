@@ -1,6 +1,8 @@
 """Queue jobs for a detached keeper."""
 
+import contextlib
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +30,7 @@ def submit(call: Call) -> Replies:
         raise BadInput(f"a submission has from 1 to {MAX_JOBS_A_SUBMISSION:,} jobs.")
     if ids := jobs.ids_for_token(call.daemon.ledger.database, call.caller.uid, intake.token_of(call)):
         return {"ids": ids, "notes": []}
-    request = intake.with_conditions(call, intake.request_of(call))
+    request = yield from intake.with_conditions(call, intake.request_of(call))
     return (yield from _enqueue(call, call.caller, request, commands, names, _launch_of(call)))
 
 
@@ -54,11 +56,6 @@ def _launch_of(call: Call) -> Record:
     texts = exact_words("environment", [*environment, *environment.values()], _MAX_WORDS)
     if sum(map(len, texts)) > _MAX_ENVIRONMENT_CHARS:
         raise BadInput(f"the environment is over the limit of {_MAX_ENVIRONMENT_CHARS >> 20} MiB.")
-    # Read from the kernel, so that nobody gets higher limits by asking for them.
-    process = call.peer.process
-    limits = procfs.resource_limits(process.pid) if process else None
-    if process is None or limits is None or procfs.uid(process.pid) != call.peer.uid or not living(process):
-        raise Failure("the daemon cannot see this process.", "Submit from the machine itself, not from a container.")
     folder = exact_words("folder", [call.get("folder", "")], 1)[0]
     if not folder.startswith("/") or len(folder) > 4096:
         raise BadInput("the request names no folder to run in.")
@@ -66,9 +63,19 @@ def _launch_of(call: Call) -> Record:
         "environment": {name: value for name, value in environment.items() if name and "=" not in name},
         "folder": folder,
         "umask": call.whole("umask", 0, 0o777) or 0,
-        "gid": call.peer.gid,
-        "limits": limits,
+        **_allowances_of(call),
     }
+
+
+def _allowances_of(call: Call) -> Record:
+    """Read from the kernel, so that nobody gets more by asking for it."""
+    with contextlib.suppress(OSError):
+        if process := call.peer.process:
+            limits, cores = procfs.resource_limits(process.pid), sorted(os.sched_getaffinity(process.pid))
+            nice = os.getpriority(os.PRIO_PROCESS, process.pid)
+            if limits and procfs.uid(process.pid) == call.peer.uid and living(process):
+                return {"gid": call.peer.gid, "limits": limits, "nice": nice, "cores": cores}
+    raise Failure("the daemon cannot see this process.", "Submit from the machine itself, not from a container.")
 
 
 def _enqueue(

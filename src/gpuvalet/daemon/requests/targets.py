@@ -1,15 +1,20 @@
 """Which jobs a person means: `12`, a range `12-20`, a group `g12`, or a name of one of their own."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
+from typing import TypeVar
 
 from gpuvalet.daemon.requests.call import Call, storable
+from gpuvalet.daemon.server import AGAIN
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import Job
+from gpuvalet.model.records import Record
 from gpuvalet.store import jobs
 
 MAX_TARGETS = 200_000
 _MAX_SEARCHES = 1000
+_A_TURN = 1000
+_Item = TypeVar("_Item")
 _NUMBERED = re.compile(r"(g?)(\d{1,15})(?:-(\d{1,15}))?", re.ASCII)
 
 
@@ -17,7 +22,23 @@ def could_be_an_id(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name))
 
 
-def resolve(call: Call, targets: Sequence[str]) -> list[Job]:
+def selected(call: Call) -> Generator[Record, None, list[Job]]:
+    """The jobs that a request names; with `all`, the caller's unfinished ones but the one that it comes from."""
+    if not call.get("all", False):
+        return (yield from resolve(call, call.words("targets", MAX_TARGETS)))
+    ledger, marker = call.daemon.ledger, call.get("marker", "")
+    own = [job for job in ledger.running.values() if job.uid == call.caller.uid and job.marker != marker]
+    own += [job for job in ledger.queued.values() if job.uid == call.caller.uid]
+    return sorted(own, key=lambda job: job.id)
+
+
+def in_turns(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
+    """Few enough at a time that the daemon can serve others in between."""
+    return (items[at : at + _A_TURN] for at in range(0, len(items), _A_TURN))
+
+
+def resolve(call: Call, targets: Sequence[str]) -> Generator[Record, None, list[Job]]:
+    """The jobs as they are at the moment when this returns."""
     if sum(not target.isdecimal() for target in targets) > _MAX_SEARCHES:
         raise BadInput(f"give {_MAX_SEARCHES} names, groups or ranges at most.")
     ids: dict[int, None] = {}
@@ -29,7 +50,14 @@ def resolve(call: Call, targets: Sequence[str]) -> list[Job]:
         ids.update(dict.fromkeys(found))
         if (searched := searched + len(found)) > MAX_TARGETS:
             raise BadInput(f"that is more than {MAX_TARGETS:,} jobs.", "Name fewer at once.")
-    known = call.daemon.ledger.find(list(ids))
+    ledger = call.daemon.ledger
+    by_id: dict[int, Job] = {}
+    for number, some in enumerate(in_turns([each for each in ids if not ledger.unfinished(each)])):
+        if number:
+            yield AGAIN
+        by_id |= {job.id: job for job in ledger.find(some)}
+    by_id |= {job.id: job for job in ledger.find([each for each in ids if each not in by_id])}
+    known = [by_id[each] for each in ids if each in by_id]
     if missing := ids.keys() - {job.id for job in known}:
         raise _no_such(str(min(missing)))
     return known

@@ -1,0 +1,65 @@
+"""Jobs' logs and run files, and the room that is left for them."""
+
+import contextlib
+import os
+
+from gpuvalet.model.job import Job
+from gpuvalet.model.units import format_memory
+from gpuvalet.runtime import run_file
+from gpuvalet.settings.home import Home
+
+# With less than this left, nothing new is taken or started.
+_LEAST_FREE_BYTES, _LEAST_FREE_FILES = 256 * 1024, 8
+_KEPT_TAIL_BYTES = 256 * 1024
+
+
+class JobFiles:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def make_folders(self) -> None:
+        for folder in (self._home.logs, self._home.runs):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(folder, 0o700)
+
+    def run_file(self, job: Job) -> str:
+        return run_file.path_of(self._home.runs, job.id, job.attempt)
+
+    def log(self, job_id: int) -> str:
+        return f"{self._home.logs}/{job_id}.log"
+
+    def log_bytes(self, job_id: int) -> int:
+        try:
+            return os.stat(self.log(job_id)).st_blocks * 512
+        except OSError:
+            return 0
+
+    def highest_id(self) -> int:
+        numbers = (
+            name.partition(".")[0] for folder in (self._home.logs, self._home.runs) for name in os.listdir(folder)
+        )
+        return max((int(number) for number in numbers if number.isdecimal() and len(number) < 15), default=0)
+
+    def trim_log(self, job_id: int, most_mib: int) -> None:
+        """Cut a running job's log back to its end. The job appends, so it does not notice."""
+        if self.log_bytes(job_id) <= most_mib << 20:
+            return
+        log = os.open(self.log(job_id), os.O_RDWR | os.O_APPEND | os.O_NOFOLLOW)
+        try:
+            tail = os.pread(log, _KEPT_TAIL_BYTES, max(os.fstat(log).st_size - _KEPT_TAIL_BYTES, 0))
+            os.ftruncate(log, 0)
+            os.write(
+                log, f"gpu: this log outgrew {format_memory(most_mib)}; what came before is dropped\n".encode() + tail
+            )
+        finally:
+            os.close(log)
+
+    def disk_is_full(self) -> bool:
+        space = os.statvfs(self._home.folder)
+        is_out_of_blocks = space.f_blocks > 0 and space.f_bavail * space.f_frsize < _LEAST_FREE_BYTES
+        return is_out_of_blocks or (space.f_files > 0 and space.f_favail < _LEAST_FREE_FILES)
+
+    def how_to_make_room(self) -> str:
+        size, path = max(((entry.stat().st_size, entry.path) for entry in os.scandir(self._home.logs)), default=(0, ""))
+        largest = f"; the largest log is {path} ({format_memory(size >> 20)})" if size >> 20 else ""
+        return f"Free some space{largest}."
