@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count as numbers_from
 from pathlib import Path
 from statistics import median
 
@@ -14,6 +15,7 @@ from tests.machine import Machine, until
 
 _STAMP = "date +%s%N >> stamps"
 _IDLE_S = 30
+_OPERATIONS = {"submit": "submit -- sleep 600", "cancel": "cancel {id}", "`gpu jobs`": "jobs", "`gpu`": ""}
 
 
 def run(setup: Setup) -> Iterator[str]:
@@ -34,6 +36,7 @@ def run(setup: Setup) -> Iterator[str]:
     yield compared("500 jobs of `true` on 8 GPUs", 5, "s", 8, _drain)
     yield compared("list all, 500 queued", None, "ms", 1, partial(_listing, 500))
     yield compared("list all, 5,000 queued", 120, "ms", 1, partial(_listing, 5000))
+    yield _json_listing(setup)
     yield from _idle(setup)
     yield from _growth(setup)
     if len(installed(setup)) < 3:
@@ -102,18 +105,27 @@ def _idle(setup: Setup) -> Iterator[str]:
 
 
 def _growth(setup: Setup) -> Iterator[str]:
-    costs = []
-    for queued in (500, 50_000):
-        with setup.machine(1) as machine:
-            spooler = Gpuvalet(setup, machine, 1)
-            gap_ms = _chain(spooler, machine, behind=queued)
-            ids = iter(range(100, 200))
-            actions = {
-                "submit": partial(spooler.submit, ["sleep", "600"]),
-                "cancel": lambda ids=ids, machine=machine: call(machine, [machine.command, "cancel", next(ids)]),
-                "`gpu jobs`": partial(call, machine, [machine.command, "jobs"]),
-                "`gpu`": partial(call, machine, [machine.command]),
-            }
-            costs.append({**medians(actions, 20), "end to next start": gap_ms})
-    for name, cost_ms in costs[1].items():
-        yield row(f"{name}, 50,000 queued", cost_ms, "ms", peers={"with 500 queued": costs[0][name]})
+    with setup.machine(1) as short, setup.machine(1) as long:
+        machines = {"short": short, "long": long}
+        gaps = {
+            "short": _chain(Gpuvalet(setup, short, 1), short, 500),
+            "long": _chain(Gpuvalet(setup, long, 1), long, 50_000),
+        }
+        costs = {"end to next start": gaps}
+        for name, words in _OPERATIONS.items():
+            costs[name] = medians(
+                {size: partial(_operate, each, words, numbers_from(100)) for size, each in machines.items()}, 20
+            )
+    for name, cost_ms in costs.items():
+        yield row(f"{name}, 50,000 queued", cost_ms["long"], "ms", peers={"with 500 queued": cost_ms["short"]})
+
+
+def _operate(machine: Machine, words: str, ids: Iterator[int]) -> None:
+    call(machine, [machine.command, *words.format(id=next(ids)).split()])
+
+
+def _json_listing(setup: Setup) -> str:
+    with setup.machine(1) as machine:
+        Gpuvalet(setup, machine, 1).submit_many(["sleep", "600"], 5001)
+        took_ms = medians({"": partial(call, machine, [machine.command, "jobs", "--all", "--json"])}, 15)[""]
+    return row("list all as JSON, 5,000 queued", took_ms, "ms", 120)

@@ -1,4 +1,5 @@
 import argparse
+import gc
 
 from gpuvalet.cli.job_options import add_targets
 
@@ -21,6 +22,7 @@ def run(args: argparse.Namespace) -> int:
     from gpuvalet.daemon.client import follow
     from gpuvalet.settings.home import Home
 
+    gc.disable()  # thousands of rows would set it off again and again, to find nothing
     request = {"op": "jobs", "targets": args.targets, "all": args.all, "user": args.user, "brief": not args.json}
     listing = JobList(follow(Home(), request, timeout_s=60))
     if args.json:
