@@ -48,6 +48,7 @@ class Queue:
     def __init__(self, jobs: Iterable[Job] = ()) -> None:
         self._by_user: dict[str, OrderedDict[Hashable, Lane]] = {}
         self._impatient: dict[int, Lane] = {}  # those that start or give up at once; none waits behind another
+        self._lane_by_job: dict[int, Lane] = {}
         for job in jobs:
             self.add(job)
 
@@ -61,9 +62,11 @@ class Queue:
             lanes, key = self._by_user.setdefault(job.user, OrderedDict()), _likeness(job)
             lane = lanes.get(key) or lanes.setdefault(key, Lane())
         lane.insert(job)
+        self._lane_by_job[job.id] = lane
 
     def remove(self, job: Job, started: float | None = None) -> None:
-        if self._impatient.pop(job.id, None) or not (lane := self.lane_of(job)):
+        lane = self._lane_by_job.pop(job.id, None)
+        if self._impatient.pop(job.id, None) or lane is None:
             return
         del lane.jobs[job.id]
         if started is not None:
@@ -74,9 +77,7 @@ class Queue:
                 del self._by_user[job.user]
 
     def lane_of(self, job: Job) -> Lane | None:
-        lanes = self._by_user.get(job.user)
-        lane = self._impatient.get(job.id) or (lanes.get(_likeness(job)) if lanes else None)
-        return lane if lane and job.id in lane.jobs else None
+        return self._lane_by_job.get(job.id)
 
     def lanes(self) -> list[Lane]:
         lanes = list(islice(self._impatient.values(), MAX_LANES_A_USER))

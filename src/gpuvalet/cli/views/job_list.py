@@ -23,3 +23,9 @@ class JobList:
                 self.jobs.append(job)
         self.queued: int = reply["queued"]
         self.paused: bool = reply["paused"]
+
+
+def likeness(job: Record) -> object:
+    """Equal for jobs that differ only in id, name and command, so that a view formats the rest once."""
+    is_like_its_group = job["state"] == "queued" and not job["retried"]
+    return (job["group"], id(job["reason"]), job["expected_start"]) if is_like_its_group else job["id"]

@@ -3,39 +3,39 @@
 from __future__ import annotations
 
 import json
-from functools import cache
+from json.encoder import encode_basestring_ascii as _quoted
 
-from gpuvalet.cli.views import times
-from gpuvalet.cli.views.job_list import JobList
+from gpuvalet.cli.views.job_list import JobList, likeness
+from gpuvalet.cli.views.times import iso
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuvalet.model.records import Record
 
-_iso = cache(times.iso)  # a sweep's jobs share their times
-
 
 def render(listing: JobList) -> str:
-    # One call to the encoder, split afterwards; inside a string its quotes would be escaped.
-    jobs = json.dumps([_job(job) for job in listing.jobs], check_circular=False).replace('{"id": ', '\n{"id": ')
-    return f'{{"schema": 1, "paused": {json.dumps(listing.paused)}, "jobs": {jobs}}}\n'
+    lines = []
+    shared: dict[object, str] = {}
+    for job in listing.jobs:
+        kind = likeness(job)
+        rest = shared.get(kind) or shared.setdefault(kind, json.dumps(_rest(job))[1:])
+        name = "null" if job["name"] is None else _quoted(job["name"])
+        lines.append(f'\n{{"id": {job["id"]}, "name": {name}, "command": {_quoted(job["command"])}, {rest}')
+    return f'{{"schema": 1, "paused": {json.dumps(listing.paused)}, "jobs": [{",".join(lines)}]}}\n'
 
 
-def _job(job: Record) -> Record:
+def _rest(job: Record) -> Record:
     reason, request, mean_pct = job["reason"], job["request"], job["mean_utilization_pct"]
     return {
-        "id": job["id"],
         "user": job["user"],
-        "name": job["name"],
-        "command": job["command"],
         "state": job["state"],
         "reason": reason and reason["text"],
         "gpus": [index for index, _ in job["gpus"]],
         "exit_code": job["exit_code"],
-        "submitted": _iso(job["submitted"]),
-        "started": _iso(job["started"]),
-        "ended": _iso(job["ended"]),
-        "expected_start": _iso(job["expected_start"]),
+        "submitted": iso(job["submitted"]),
+        "started": iso(job["started"]),
+        "ended": iso(job["ended"]),
+        "expected_start": iso(job["expected_start"]),
         "reason_code": reason and reason["code"],
         "group": f"g{job['group']}",
         "kind": job["kind"],

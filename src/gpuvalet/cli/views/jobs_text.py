@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from gpuvalet.cli.terminal import Screen
-from gpuvalet.cli.views.job_list import JobList
+from gpuvalet.cli.views.job_list import JobList, likeness
 from gpuvalet.cli.views.times import clock
 from gpuvalet.model.text import cut, fit, printable, width, wrap
 from gpuvalet.model.units import format_duration, format_exact_duration, format_memory, plural
@@ -24,13 +24,13 @@ def table(listing: JobList, screen: Screen, *, is_partial: bool) -> list[str]:
     jobs = sorted(listing.jobs, key=lambda job: _ORDER.get(job["state"], 0))
     if not jobs:
         return ["No jobs. Queue one with `gpu submit -- COMMAND`." if is_partial else "No such jobs."]
-    now = time.time()
-    rows = [(_id(job), job["user"], job["state"], _gpus(job), _time(job, now)) for job in jobs]
-    heads = ("ID", "USER", "STATE", "GPU", "TIME")
-    sizes = [
-        min(max(map(width, {*column, head})), most)
-        for column, head, most in zip(zip(*rows, strict=True), heads, (99, 12, 9, 15, 15), strict=True)
-    ]
+    now, ids, kinds = time.time(), list(map(_id, jobs)), list(map(likeness, jobs))
+    examples = dict(zip(kinds, jobs, strict=True))
+    cells = {kind: (job["user"], job["state"], _gpus(job), _time(job, now)) for kind, job in examples.items()}
+    heads = ("USER", "STATE", "GPU", "TIME")
+    columns = zip(heads, *set(cells.values()), strict=True)
+    sizes = [max(map(len, ("ID", *ids)))]
+    sizes += [min(max(map(width, column)), most) for column, most in zip(columns, (12, 9, 15, 15), strict=True)]
     room = max(screen.columns - sum(sizes) - 2 * len(sizes), 12)
     indent = " " * (sizes[0] + 2)
 
@@ -38,12 +38,12 @@ def table(listing: JobList, screen: Screen, *, is_partial: bool) -> list[str]:
         user, state, gpus, took = (fit(printable(cell), size) for cell, size in zip(cells, sizes[1:], strict=True))
         return f"{user}  {screen.paint(state, _STYLES.get(cells[1], ''))}  {gpus}  {took}"
 
-    lines = [screen.paint(f"{'ID'.rjust(sizes[0])}  {middle(heads[1:])}  COMMAND", "bold")]
-    middles: dict[tuple[str, ...], str] = {}
+    lines = [screen.paint(f"{'ID'.rjust(sizes[0])}  {middle(heads)}  COMMAND", "bold")]
+    shared = {kind: (middle(cells[kind]), _note(job)) for kind, job in examples.items()}
     last_note = None
-    for job, row in zip(jobs, rows, strict=True):
-        cells = middles.get(row[1:]) or middles.setdefault(row[1:], middle(row[1:]))
-        line, what, note = f"{row[0].rjust(sizes[0])}  {cells}  ", printable(_what(job)), _note(job)
+    for job, job_id, kind in zip(jobs, ids, kinds, strict=True):
+        between, note = shared[kind]
+        line, what = f"{job_id.rjust(sizes[0])}  {between}  ", printable(_what(job))
         if note and len(note) + 3 + min(len(what), 24) <= room and note.isascii():
             lines.append(f"{line}{cut(what, room - len(note) - 3)} {screen.paint(f'· {printable(note)}', 'dim')}")
         elif note and note == last_note:
