@@ -14,6 +14,8 @@ from gpuvalet.policy.queue import Lane
 OVERDUE_FACTOR = 3  # times the longest duration seen
 BACKLOG_A_LANE, BACKLOG_A_USER = 4, 32  # more jobs than this are a backlog
 _LEAST_DURATION_S = 60.0
+_LEAST_WAIT_S = 0.01  # no plan comes at the very instant of an end, and a forecast must not act as if it did
+_MUCH_MORE = 10
 _HOLDING_COUNTS_AS_S = 60.0  # so that users who start together get GPUs in turn
 
 
@@ -31,6 +33,7 @@ class Order:
         for user, gpus in held.items():
             self._used[user] = self._used.get(user, 0) + gpus * _HOLDING_COUNTS_AS_S
         self._total = sum(self._used.values())
+        self._least_used = min((self._used.get(user, 0) for user in self._queued), default=0)
         self._overdue = self._find_overdue(lanes)
 
     def duration_s(self, job: Job) -> float:
@@ -43,15 +46,21 @@ class Order:
     def rank(self, lane: Lane, job: Job) -> tuple[int, bool, float, float, int]:
         """Lower goes first."""
         since = ready = job.ready or 0.0
+        share = self._used.get(job.user, 0) / self._total if self._total else 0
         if self._queued[job.user] > BACKLOG_A_USER:
-            # The end counts too: the time for which the user's own job held the GPU is not waiting.
-            since = max(ready, self._last_start.get(job.user, ready), self._history.last_end.get(job.user, ready))
+            since = max(ready, self._last_start.get(job.user, ready))
+            # Beside a much lighter user, the time for which their own job held the GPU is not waiting either.
+            if self._used.get(job.user, 0) > _MUCH_MORE * self._least_used:
+                since = max(since, self._history.last_end.get(job.user, ready))
         elif lane in self._moved:
             since = max(ready, self._moved[lane])
         # A guess from history does not reorder one user's jobs: they expect them in the order given.
         duration_s = max(job.request.time_s or self._default_s, _LEAST_DURATION_S)
-        share = self._used.get(job.user, 0) / self._total if self._total else 0
-        score = 0.0 if job.id in self._overdue else (max(self._now - since, 0) / duration_s + 1) * 2**-share
+        score = (
+            0.0
+            if job.id in self._overdue
+            else (max(self._now - since, _LEAST_WAIT_S if since > ready else 0) / duration_s + 1) * 2**-share
+        )
         return -PRIORITIES.index(job.request.priority), job.id not in self._overdue, -score, ready, job.id
 
     def note_start(self, lane: Lane, job: Job, gpus: int) -> None:
