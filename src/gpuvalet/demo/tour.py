@@ -15,7 +15,7 @@ def tour(stage: Stage) -> None:
 def explore(stage: Stage) -> None:
     _set_the_scene(stage)
     stage.narrate(
-        f"The {GPUS} GPUs in this shell are SIMULATED. Try `gpu`, and `gpu run -- python train.py`;\n"
+        f"The {GPUS} GPUs in this shell are SIMULATED. Try `gpu run -- python train.py`;\n"
         "train.py and eval.py take --gib and --seconds. `exit` ends it all."
     )
     stage.open_shell()
