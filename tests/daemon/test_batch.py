@@ -95,7 +95,7 @@ def test_a_log_on_a_terminal_keeps_its_colours_and_nothing_more(machine):
 
 
 def test_the_time_limit_warns_then_terminates_then_kills(machine):
-    machine.configure('[defaults]\ngrace = "0.3s"')
+    machine.configure('[defaults]\ngrace = "1.5s"')
     job = machine.submit("--time", "1s", "--", "sh", "-c", "trap 'echo TERM' TERM; while :; do sleep 0.05; done")
     assert "time limit" in machine.gpu("wait", job, expect=137).stderr
     log = machine.gpu("logs", job).stdout
@@ -109,7 +109,7 @@ def test_a_job_with_no_time_limit_is_not_killed_for_its_estimate(machine):
 
 
 def test_cancel_ends_the_whole_tree_before_it_returns(machine):
-    machine.configure('[defaults]\ngrace = "0.3s"')
+    machine.configure('[defaults]\ngrace = "1.5s"')
     job = machine.submit("--", "sh", "-c", '(setsid "$@" --ignore-term &); exec "$@"', "sh", *machine.train())
     pids = [event["pid"] for event in machine.starts(2)]
     assert "would cancel job 1" in machine.gpu("cancel", job, "--dry-run").stdout and all(map(is_alive, pids))

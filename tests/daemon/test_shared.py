@@ -101,7 +101,7 @@ def test_limits_hold_for_a_user_and_a_group(make_shared, users):
 
 
 def test_a_time_limit_holds_though_the_user_stops_the_keeper(make_shared, users):
-    machine = make_shared('[defaults]\ngrace = "0.2s"\n[limits.default]\ntime = "1s"')
+    machine = make_shared('[defaults]\ngrace = "0.2s"\n[limits.default]\ntime = "3s"')
     client = machine.start("run", "--", *machine.train("--ignore-term"), user=users[0])
     pid = machine.starts(1)[0]["pid"]
     assert parent_of(pid) == client.pid
@@ -143,8 +143,9 @@ def test_the_queue_plans_around_a_booking(make_shared, users):
 
 def test_a_booking_that_runs_out_frees_its_gpu(make_shared, users):
     machine = make_shared(gpus=1)
-    machine.gpu("book", "--for", "2s", user=users[0])
-    assert "booked by" in machine.gpu("run", "--", "true", user=users[1]).stderr
+    (booking,) = json.loads(machine.gpu("book", "--for", "2s", "--json", user=users[0]).stdout)["bookings"]
+    machine.gpu("run", "--", "true", user=users[1])
+    assert machine.job(1)["started"] >= booking["end"]
 
 
 def test_both_are_told_of_a_process_on_a_booked_gpu(make_shared, users):

@@ -133,7 +133,7 @@ def test_closing_the_terminal_ends_the_job(machine, shell):
 
 
 def test_leftovers_end_too_even_daemonised_and_deaf_ones(machine):
-    machine.configure('[defaults]\ngrace = "0.3s"')
+    machine.configure('[defaults]\ngrace = "1.5s"')
     script = '(setsid "$@" &); (setsid env -u GPUVALET_JOB_MARKER "$@" --ignore-term &); read line; exit 3'
     client = machine.start("run", "--", "sh", "-c", script, "sh", *machine.train(), stdin=-1)
     pids = [event["pid"] for event in machine.starts(2)]

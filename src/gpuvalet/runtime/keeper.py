@@ -135,15 +135,13 @@ class Keeper:
             now = time.monotonic()
             if now >= self._kill_at:
                 self._kill()
+            elif now >= warn_at and self._how == EXITED:
+                left, limit = format_exact_duration(round(notice_s, 1)), format_exact_duration(limit_s)
+                self._say(f"{left} left of the time limit of {limit}; then the job gets SIGTERM")
+                warn_at = math.inf
             elif now >= time_up and self._how == EXITED:
                 self._say(f"the time limit of {format_exact_duration(limit_s)} is reached; stopping the job")
                 self._stop(TIME_LIMIT)
-            elif now >= warn_at and self._how == EXITED:
-                left = format_exact_duration(round(notice_s, 1))
-                self._say(
-                    f"{left} left of the time limit of {format_exact_duration(limit_s)}; then the job gets SIGTERM"
-                )
-                warn_at = math.inf
             due = min(warn_at, time_up) if self._how == EXITED else self._kill_at
             most_s = attendant.attend() if attendant else math.inf
             arrived = signal.sigtimedwait(_HANDLED, min(due - now, most_s, 3600) if due > now else 0.05)
