@@ -1,25 +1,10 @@
-from collections.abc import Callable
-from pathlib import Path
-
 import pytest
 
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.snapshot import Gpu, Snapshot
-from gpuvalet.probe.saved.reader import read_saved
-
-Read = Callable[[str], tuple[Snapshot, list[str]]]
 
 HEADER = "index, name, memory.used [MiB], power.draw [W]\n"
 ROWS = "0, NVIDIA L4, 11264 MiB, 61.50 W\n1, NVIDIA L4, 3 MiB, 17.25 W\n"
-
-
-@pytest.fixture
-def read(tmp_path: Path) -> Read:
-    def read_text(text: str) -> tuple[Snapshot, list[str]]:
-        (tmp_path / "saved").write_bytes(text.encode())
-        return read_saved(str(tmp_path / "saved"))
-
-    return read_text
 
 
 def used(snapshot: Snapshot) -> dict[int, int | None]:
@@ -45,7 +30,7 @@ def timed_log(times: list[float]) -> str:
         '"index","name","memory.used","power.draw",\n"0","NVIDIA L4","11,264","61.5",\n1,NVIDIA L4,3,17.25,\n',
     ],
 )
-def test_the_same_values_read_the_same_however_saved(read: Read, text: str) -> None:
+def test_the_same_values_read_the_same_however_saved(read, text: str) -> None:
     gpus = (
         Gpu(0, name="NVIDIA L4", memory_used_mib=11264, power_w=61.5),
         Gpu(1, name="NVIDIA L4", memory_used_mib=3, power_w=17.25),
@@ -53,7 +38,7 @@ def test_the_same_values_read_the_same_however_saved(read: Read, text: str) -> N
     assert read(text) == (Snapshot(gpus, source="file"), [])
 
 
-def test_columns_that_only_sound_alike_are_not_taken(read: Read) -> None:
+def test_columns_that_only_sound_alike_are_not_taken(read) -> None:
     text = "utilization.memory [%], memory.used [%], mem_total, gpu_mem_total, temperature.memory\n5, 6, 7, 8, 9\n"
     assert read(text)[0].gpus == (Gpu(0, memory_total_mib=8),)
 
@@ -69,35 +54,35 @@ def test_columns_that_only_sound_alike_are_not_taken(read: Read) -> None:
         ("1e99 MiB", "cannot read '1e99 MiB'"),
     ],
 )
-def test_a_reading_that_is_no_number_is_unknown(read: Read, cell: str, cause: str | None) -> None:
+def test_a_reading_that_is_no_number_is_unknown(read, cell: str, cause: str | None) -> None:
     gpu = read(HEADER + ROWS.replace("3 MiB", cell))[0].gpus[1]
     assert (gpu.memory_used_mib, gpu.power_w, gpu.unknown.get("memory")) == (None, 17.25, cause)
 
 
-def test_a_query_with_no_reading_still_lists_the_gpus(read: Read) -> None:
+def test_a_query_with_no_reading_still_lists_the_gpus(read) -> None:
     assert read("index, name\n0, Tesla T4\n")[0].gpus == (Gpu(0, name="Tesla T4"),)
     assert read("index, clocks.current.sm [MHz]\n3, 210 MHz\n")[0].gpus == (Gpu(3),)
 
 
-def test_a_lost_gpu_has_failed(read: Read) -> None:
+def test_a_lost_gpu_has_failed(read) -> None:
     text = HEADER + ROWS.replace("3 MiB", "[GPU is lost]") + "Unable to determine the device handle for GPU2: x\n"
     assert [bool(gpu.failure) for gpu in read(text)[0].gpus] == [False, True, True]
 
 
 @pytest.mark.parametrize("cut", ["0, NVID", "0, NVIDIA L4, 7 MiB,", "0, NVIDIA L4, 7 MiB, 6", "0, L4, 7 MiB, 61.5"])
-def test_a_cut_last_line_is_skipped_with_a_note(read: Read, cut: str) -> None:
+def test_a_cut_last_line_is_skipped_with_a_note(read, cut: str) -> None:
     snapshot, notes = read(HEADER + ROWS + cut)
     assert used(snapshot) == {0: 11264, 1: 3}
     assert notes == [f"skipped 1 line cut off or not a row: {cut!r}."]
 
 
-def test_a_gpu_keeps_its_number_when_the_last_sample_is_cut(read: Read) -> None:
+def test_a_gpu_keeps_its_number_when_the_last_sample_is_cut(read) -> None:
     snapshot, notes = read("gpu_uuid, memory.used\nGPU-b, 1\nGPU-a, 2\nGPU-b, 3\n")
     assert used(snapshot) == {0: 3, 1: 2}
     assert "cut off" in notes[-1]
 
 
-def test_bus_ids_number_gpus_as_nvidia_smi_does(read: Read) -> None:
+def test_bus_ids_number_gpus_as_nvidia_smi_does(read) -> None:
     assert used(read("gpu_bus_id, memory.used\n0000:AF:00.0, 1\n0000:3B:00.0, 2\n")[0]) == {0: 2, 1: 1}
 
 
@@ -112,20 +97,20 @@ def test_bus_ids_number_gpus_as_nvidia_smi_does(read: Read) -> None:
         ([0, 0.2, 5, 5.3, 10, 10.2, 15], [4, 5]),
     ],
 )
-def test_times_tell_gpus_from_samples(read: Read, times: list[float], last: list[int]) -> None:
+def test_times_tell_gpus_from_samples(read, times: list[float], last: list[int]) -> None:
     snapshot, notes = read(timed_log(times))
     assert used(snapshot) == dict(enumerate(last))
     assert "going by the times" in notes[-1]
 
 
-def test_a_repeated_header_tells_gpus_from_samples(read: Read) -> None:
+def test_a_repeated_header_tells_gpus_from_samples(read) -> None:
     snapshot, notes = read("memory.used [MiB]\n1 MiB\n2 MiB\nmemory.used [MiB]\n3 MiB\n4 MiB\n")
     assert used(snapshot) == {0: 3, 1: 4}
     assert "going by the repeated header" in notes[0]
 
 
 @pytest.mark.parametrize("text", ["memory.used\n" + "5\n" * 17, timed_log([0, 0, 1, 2, 2, 2, 3, 3, 4])])
-def test_rows_that_nothing_tells_apart_are_refused(read: Read, text: str) -> None:
+def test_rows_that_nothing_tells_apart_are_refused(read, text: str) -> None:
     with pytest.raises(BadInput, match="Add index"):
         read(text)
 
@@ -142,11 +127,11 @@ def test_rows_that_nothing_tells_apart_are_refused(read: Read, text: str) -> Non
         ("1e99", None),
     ],
 )
-def test_a_time_is_read_or_left_out(read: Read, written: str, moment: float | None) -> None:
+def test_a_time_is_read_or_left_out(read, written: str, moment: float | None) -> None:
     assert read(f"timestamp, index, memory.used\n{written}, 0, 1\n")[0].time == moment
 
 
-def test_dmon_gives_the_last_row_of_each_gpu(read: Read) -> None:
+def test_dmon_gives_the_last_row_of_each_gpu(read) -> None:
     snapshot, notes = read("""\
 #Date       Time      gpu   pwr gtemp mtemp    sm   mem    fb
 #YYYYMMDD   HH:MM:SS  Idx     W     C     C     %     %    MB

@@ -1,15 +1,10 @@
 import re
 import time
-from collections.abc import Callable
-from pathlib import Path
 
 import pytest
 
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
-from gpuvalet.probe.saved.reader import read_saved
-
-Read = Callable[[str], tuple[Snapshot, list[str]]]
 
 TOP = """\
 Tue Mar  4 10:20:30 2025
@@ -53,16 +48,7 @@ def instances(*rows: str) -> str:
 TABLE = TOP + CARD + processes(TRAINING)
 
 
-@pytest.fixture
-def read(tmp_path: Path) -> Read:
-    def read_text(text: str) -> tuple[Snapshot, list[str]]:
-        (tmp_path / "saved").write_bytes(text.encode())
-        return read_saved(str(tmp_path / "saved"))
-
-    return read_text
-
-
-def test_every_reading_of_a_table_is_kept(read: Read) -> None:
+def test_every_reading_of_a_table_is_kept(read) -> None:
     gpu = Gpu(
         index=0,
         name="NVIDIA RTX A5000",
@@ -99,11 +85,11 @@ def test_every_reading_of_a_table_is_kept(read: Read) -> None:
         (r"^(?=\| 41%)", " 50%|#####     | 5/10 [00:01<00:01]\n"),
     ],
 )
-def test_a_pasted_table_reads_like_a_clean_one(read: Read, pattern: str, replacement: str) -> None:
+def test_a_pasted_table_reads_like_a_clean_one(read, pattern: str, replacement: str) -> None:
     assert read(re.sub(pattern, replacement, TABLE, flags=re.MULTILINE)) == read(TABLE)
 
 
-def test_a_table_of_2012_has_megabytes_and_no_type(read: Read) -> None:
+def test_a_table_of_2012_has_megabytes_and_no_type(read) -> None:
     snapshot, _ = read("""\
 | NVIDIA-SMI 3.295.59   Driver Version: 295.59         |
 | Nb.  Name                     | Bus Id        Disp.  | Volatile ECC SB / DB |
@@ -124,7 +110,7 @@ def test_a_table_of_2012_has_megabytes_and_no_type(read: Read) -> None:
     assert (geforce.processes, geforce.utilization_pct, geforce.unknown) == (None, None, {"processes": "not supported"})
 
 
-def test_processes_keep_their_kind_and_lose_their_secrets(read: Read) -> None:
+def test_processes_keep_their_kind_and_lose_their_secrets(read) -> None:
     rows = (
         "0  N/A  N/A  10    G   viewer             100MiB",
         "0  N/A  N/A  10    C   viewer             100MiB",
@@ -141,7 +127,7 @@ def test_processes_keep_their_kind_and_lose_their_secrets(read: Read) -> None:
     ]
 
 
-def test_an_empty_list_is_not_an_unknown_one(read: Read) -> None:
+def test_an_empty_list_is_not_an_unknown_one(read) -> None:
     assert read(TOP + CARD + processes("No running processes found"))[0].gpus[0].processes == ()
     for cut in (TOP + CARD, CARD, TABLE.removesuffix(RULE)):
         snapshot, notes = read(cut)
@@ -149,7 +135,7 @@ def test_an_empty_list_is_not_an_unknown_one(read: Read) -> None:
         assert "cut off" in notes[0]
 
 
-def test_a_process_is_in_its_mig_instance_and_on_the_card(read: Read) -> None:
+def test_a_process_is_in_its_mig_instance_and_on_the_card(read) -> None:
     parts = instances("1  3  0  0 | 500MiB / 11968MiB | 28", "  | 0MiB / 16383MiB | ", "1  3  1  1 |  | 14")
     plain, card = read(TOP + CARD + MIG_CARD + parts + processes("1  3  1  77  C  serve  480MiB"))[0].gpus
     assert plain.instances is None
@@ -158,30 +144,30 @@ def test_a_process_is_in_its_mig_instance_and_on_the_card(read: Read) -> None:
     assert (card.processes[0].mig, card.memory_used_mib) == (1, 520)
 
 
-def test_mig_with_no_instance_is_a_failure(read: Read) -> None:
+def test_mig_with_no_instance_is_a_failure(read) -> None:
     card = read(TOP + MIG_CARD + instances("No MIG devices found") + processes())[0].gpus[0]
     assert (card.instances, card.failure) == ((), "MIG is on and there is no instance")
 
 
-def test_one_failed_sensor_is_explained_and_a_failed_card_is_not_free(read: Read) -> None:
+def test_one_failed_sensor_is_explained_and_a_failed_card_is_not_free(read) -> None:
     gpu = read(TABLE.replace("180W", "ERR!"))[0].gpus[0]
     assert (gpu.power_w, gpu.unknown, gpu.failure) == (None, {"power_w": "error from the driver"}, None)
     broken = "|   0  ERR!   On | 00000000:01:00.0 Off | ERR! |\n|ERR! ERR! ERR! ERR! / ERR! | 0MiB / 9MiB | ERR! x |\n"
     assert read(TOP + broken + processes())[0].gpus[0].failure == "error from the driver"
 
 
-def test_a_gpu_that_nvidia_smi_could_not_reach_is_shown_as_failed(read: Read) -> None:
+def test_a_gpu_that_nvidia_smi_could_not_reach_is_shown_as_failed(read) -> None:
     error = "Unable to determine the device handle for GPU1: 0000:02:00.0: Unknown Error\n"
     assert read(error + TABLE)[0].gpus[1] == Gpu(index=1, failure="unknown error from the driver")
     assert len(read(error + TABLE + TABLE)[0].gpus) == 1
 
 
-def test_unified_memory_has_no_figures(read: Read) -> None:
+def test_unified_memory_has_no_figures(read) -> None:
     gpu = read(TABLE.replace("RTX A5000", "GB10").replace("9000MiB / 24564MiB", "Not Supported"))[0].gpus[0]
     assert (gpu.memory_used_mib, gpu.unified_memory, gpu.utilization_pct) == (None, True, 97)
 
 
-def test_a_log_gives_its_last_whole_table_wherever_it_is_cut(read: Read) -> None:
+def test_a_log_gives_its_last_whole_table_wherever_it_is_cut(read) -> None:
     second = TABLE.replace("97%", "12%").replace("10:20:30", "10:21:30")
     third = TABLE.replace("97%", " 5%")
     assert read(TABLE + second) == read(second)
@@ -191,6 +177,6 @@ def test_a_log_gives_its_last_whole_table_wherever_it_is_cut(read: Read) -> None
         assert notes or end < 150
 
 
-def test_a_table_with_no_gpu_is_refused(read: Read) -> None:
+def test_a_table_with_no_gpu_is_refused(read) -> None:
     with pytest.raises(BadInput, match="no GPU row"):
         read(TOP)
