@@ -4,7 +4,18 @@ import os
 from collections.abc import Callable, Iterator
 
 from gpuvalet.daemon.core import Daemon
-from gpuvalet.daemon.requests import adopt, bookings, control, following, foreground, listing, steering, submit
+from gpuvalet.daemon.requests import (
+    adopt,
+    audit,
+    bookings,
+    control,
+    following,
+    foreground,
+    listing,
+    reclaim,
+    steering,
+    submit,
+)
 from gpuvalet.daemon.requests.call import Call
 from gpuvalet.daemon.requests.targets import selected
 from gpuvalet.daemon.server import WAITING_A_USER, Peer, Replies
@@ -68,6 +79,11 @@ REQUESTS: dict[str, tuple[Callable[[Call], Iterator[Record] | None], Callable[[C
     "adopt": (owner_of_process, adopt.adopt),
     "book": (self_or_admin, bookings.book),
     "unbook": (owner_of_booking, bookings.unbook),
+    "events": (anyone, audit.list_events),
+    "notify": (anyone, audit.own_notifications),
+    "holders": (anyone, reclaim.holders),
+    "end": (reclaim.owner_of_processes, reclaim.end),
+    "keep": (reclaim.owner_of_kept, reclaim.keep),
     "pause": (admin, control.pause),
     "stop": (admin, control.stop),
 }

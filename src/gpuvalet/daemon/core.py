@@ -12,7 +12,9 @@ from gpuvalet.daemon.housekeeping import Housekeeping
 from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Ledger
 from gpuvalet.daemon.log import log, logged_failures
+from gpuvalet.daemon.notifier import Notifier
 from gpuvalet.daemon.observer import Observer
+from gpuvalet.daemon.reclaimer import Reclaimer
 from gpuvalet.daemon.scheduler import Scheduler
 from gpuvalet.daemon.supervisor import Supervisor
 from gpuvalet.daemon.trust import require_trusted
@@ -36,6 +38,8 @@ class Daemon:
         self.files = JobFiles(home)
         self.ledger.skip_ids_up_to(self.files.highest_id())
         self.observer = Observer(home.simulation, self.ledger, self.accounts, self.events, clock)
+        self.notifier = Notifier(home, self.ledger, self.accounts, self.events, clock)
+        self.reclaimer = Reclaimer(self.ledger, self.observer, self.notifier, self.accounts, self.events, clock)
         self.supervisor = Supervisor(self.files, self.ledger, self.events, clock)
         self.scheduler = Scheduler(
             self.files, self.ledger, self.observer, self.supervisor, self.accounts, self.events, clock
@@ -44,7 +48,9 @@ class Daemon:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.ledger.running or self.ledger.queued or self.ledger.bookings)
+        is_watching = self.config.services or self.config.idle.is_set or self.config.notify.urls
+        is_busy = self.reclaimer.is_busy or self.notifier.is_busy
+        return bool(self.ledger.running or self.ledger.queued or self.ledger.bookings or is_watching or is_busy)
 
     def turn(self, serve: Callable[[], None]) -> None:
         """Ends come before requests, so that whoever has seen a job end is told so; requests before the plan."""
@@ -56,6 +62,9 @@ class Daemon:
             self.scheduler.open_gates()
         with logged_failures():
             has_sample = self.observer.collect()
+        sample = self.observer.snapshot if has_sample else None
+        with logged_failures():
+            self.reclaimer.step(self.config, sample)
         serve()
         if has_sample:
             with logged_failures():
@@ -63,6 +72,8 @@ class Daemon:
             with logged_failures():
                 self.observer.tell_of_intruders()
             self.events.wake_in(0)  # for the requests that wait on the plan
+        with logged_failures():
+            self.notifier.step(self.config, sample)
         with logged_failures():
             self._housekeeping.step(self.config, self.clock())
         with logged_failures():

@@ -6,11 +6,12 @@ The database is written first. If that fails, nothing in memory has changed and 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields
 from sqlite3 import Connection
 
+from gpuvalet.model.event import Event
 from gpuvalet.model.job import FOREGROUND, QUEUED, RUNNING, TRANSITIONS, Booking, Job
 from gpuvalet.model.records import Record
 from gpuvalet.policy.gates import Gates
@@ -81,7 +82,9 @@ class Ledger:
         with transaction(self.database):
             jobs.insert(self.database, new, commands, launch)
             how_many = f"{len(new)} jobs" if len(new) > 1 else None
-            journal.add_event(self.database, self._clock(), actor, new[0].kind, new[0].id, how_many)
+            journal.add_event(
+                self.database, self._clock(), Event(new[0].kind, how_many, actor, new[0].id, owner=new[0].uid)
+            )
         for job in new:
             self._index(job)
         if new[0].state == QUEUED:
@@ -98,8 +101,9 @@ class Ledger:
             for change in changes:
                 job = change.job
                 if change.action:
+                    reason = job.reason.text if job.reason else None
                     journal.add_event(
-                        self.database, now, change.actor, change.action, job.id, job.reason.text if job.reason else None
+                        self.database, now, Event(change.action, reason, change.actor, job.id, owner=job.uid)
                     )
                 if change.log_bytes:
                     jobs.set_log_size(self.database, job.id, change.log_bytes)
@@ -125,14 +129,18 @@ class Ledger:
             jobs.update(self.database, self.running.values())
             journal.set_fact(self.database, "history", asdict(self.history))
 
-    def record(self, action: str, text: str) -> None:
+    def record(self, *events: Event, facts: Mapping[str, object] | None = None) -> None:
+        """Write events, and in the same step the facts that say what is about to be done."""
         with transaction(self.database):
-            journal.add_event(self.database, self._clock(), None, action, None, text)
+            for event in events:
+                journal.add_event(self.database, self._clock(), event)
+            for name, value in (facts or {}).items():
+                journal.set_fact(self.database, name, value)
 
     def set_paused(self, paused: bool, actor: int) -> None:
         with transaction(self.database):
             journal.set_fact(self.database, "paused", paused)
-            journal.add_event(self.database, self._clock(), actor, "pause" if paused else "resume")
+            journal.add_event(self.database, self._clock(), Event("pause" if paused else "resume", actor=actor))
         self.paused = paused
         self.version += 1
 
@@ -140,7 +148,9 @@ class Ledger:
         with transaction(self.database):
             booking = bookings.insert(self.database, booking, token)
             journal.add_event(
-                self.database, self._clock(), actor, "book", None, f"booking {booking.id}, {booking.user}"
+                self.database,
+                self._clock(),
+                Event("book", actor=actor, target=f"booking {booking.id}", owner=booking.uid),
             )
         self.bookings = sorted([*self.bookings, booking], key=lambda each: each.start)
         self.version += 1
@@ -150,7 +160,9 @@ class Ledger:
         with transaction(self.database):
             bookings.delete(self.database, booking.id)
             journal.add_event(
-                self.database, self._clock(), actor, "unbook", None, f"booking {booking.id}, {booking.user}"
+                self.database,
+                self._clock(),
+                Event("unbook", actor=actor, target=f"booking {booking.id}", owner=booking.uid),
             )
         self.bookings.remove(booking)
         self.version += 1

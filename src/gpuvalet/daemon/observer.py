@@ -9,6 +9,7 @@ from gpuvalet.daemon.accounts import Accounts
 from gpuvalet.daemon.events import Events
 from gpuvalet.daemon.ledger import Ledger
 from gpuvalet.model.config import Config
+from gpuvalet.model.event import Event
 from gpuvalet.model.job import Job
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.policy.attribution import attribute
@@ -29,12 +30,12 @@ class Observer:
         self, simulation: str | None, ledger: Ledger, accounts: Accounts, events: Events, clock: Callable[[], float]
     ) -> None:
         self._ledger, self._accounts, self._events, self._clock = ledger, accounts, events, clock
-        self._sampler = Sampler(simulation, ("topology", "process_utilization"))
+        self._sampler = Sampler(simulation, ("topology", "process_utilization", "activity"))
         self._watched_fd: int | None = None
         self._asked = self._answered = 0  # samples are numbered
         self._wanted = 1
         self._asked_at = self._answered_at = time.monotonic()
-        self._brisk_until = 0.0
+        self._brisk_until = self._hurry_until = 0.0
         self._version = -1
         self._metered_s: dict[tuple[int, int], float] = {}
         self._told: set[tuple[int, int]] = set()
@@ -84,6 +85,10 @@ class Observer:
     def want_sample(self) -> None:
         self._wanted = self._asked + 1
 
+    def hurry(self) -> None:
+        """Sample briskly for the next few seconds: memory is about to come or go."""
+        self._hurry_until = time.monotonic() + _BRISK_FOR_S
+
     def tell_of_intruders(self) -> None:
         """Once for each process that is on a GPU booked by somebody else, tell both."""
         found = list(intruders(self.snapshot, self._ledger.bookings, self._clock())) if self.snapshot else []
@@ -102,7 +107,8 @@ class Observer:
                 terminals.tell(
                     other.uid, f"your {what} is on {device.label}, which {booking.user} has booked until {until}."
                 )
-            self._ledger.record("intrusion", f"{what} of {process.user} on {device.label}, booking {booking.id}")
+            reason = f"it is on {device.label}, which {booking.user} has booked"
+            self._ledger.record(Event("intrusion", reason, target=what, owner=process.uid))
 
     def close(self) -> None:
         self._unwatch()
@@ -118,10 +124,15 @@ class Observer:
         ledger = self._ledger
         if self.snapshot and self.snapshot.failure:
             return config.sampling_interval_s if ledger.queue else _NO_DRIVER_INTERVAL_S
-        if not (ledger.running or ledger.queue or any(booking.start <= self._clock() for booking in ledger.bookings)):
-            return max(config.sampling_interval_s, _IDLE_INTERVAL_S)
-        is_brisk = time.monotonic() < self._brisk_until
-        return min(config.sampling_interval_s, _BRISK_INTERVAL_S) if is_brisk else config.sampling_interval_s
+        is_booked = any(booking.start <= self._clock() for booking in ledger.bookings)
+        has_work = ledger.running or ledger.queue or is_booked
+        if time.monotonic() < max(self._hurry_until, self._brisk_until if has_work else 0):
+            return min(config.sampling_interval_s, _BRISK_INTERVAL_S)
+        # Whoever sets a short interval, or has something to be watched, gets the interval as it is.
+        is_watching = config.idle.is_set or config.services or config.sampling_interval_s < Config.sampling_interval_s
+        return (
+            config.sampling_interval_s if has_work or is_watching else max(config.sampling_interval_s, _IDLE_INTERVAL_S)
+        )
 
     def _meter(self, snapshot: Snapshot, since_last_s: float) -> None:
         metered_s = {}

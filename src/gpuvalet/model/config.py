@@ -1,6 +1,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpuvalet.model.idle import IdleRules
+from gpuvalet.model.notice import NotifyRules
+from gpuvalet.model.service import Service
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -22,8 +26,12 @@ class Config:
     default_priority: str = "normal"
     default_estimate_s: float = 3600.0
     grace_s: float = 10.0
+    checkpoint_grace_s: float | None = None  # for a preempted job; else `grace_s`
     excluded_gpus: tuple[str, ...] = ()
     sampling_interval_s: float = 2.0
     keep_jobs_s: float = 30 * 86400.0
     keep_logs_mib: int = 10 * 1024
     limits: Mapping[str, Limits] = field(default_factory=dict)  # by "default", a user, or "@group"
+    services: tuple[Service, ...] = ()
+    idle: IdleRules = field(default_factory=IdleRules)
+    notify: NotifyRules = field(default_factory=NotifyRules)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuvalet.model.job import Booking, Grant, Job
+    from gpuvalet.model.service import Standing
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Overview:
     bookings: tuple[Booking, ...] = ()  # those in force
     excluded: tuple[str, ...] = ()
     paused: bool = False
+    services: tuple[Standing, ...] = ()
+    idle: tuple[tuple[int, int, float], ...] = ()  # (pid, start ticks, seconds) of each process known to be idle
+    notices: tuple[str, ...] = ()  # what happened to the caller's work since they last looked
     daemon_is_down: bool = False
     problem: str | None = None  # why grants and bookings could not be found out
 

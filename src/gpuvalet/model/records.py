@@ -12,8 +12,12 @@ from gpuvalet.model.overview import Overview
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.reason import Reason
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.service import Service, Standing
+
 Record = dict[str, Any]
-_Value = TypeVar("_Value", Booking, Grant, Job, Overview, Reason, Request)
+_Value = TypeVar("_Value", Booking, Grant, Job, Overview, Reason, Request, "Service", "Standing")
 
 
 def to_record(value: _Value) -> Record:
@@ -65,6 +69,30 @@ def overview_from(record: Mapping[str, Any]) -> Overview:
         kept=grants_from(record["kept"]),
         bookings=tuple(map(booking_from, record["bookings"])),
         excluded=tuple(record["excluded"]),
+        services=tuple(map(standing_from, record.get("services", ()))),
+        idle=tuple(map(tuple, record.get("idle", ()))),
+        notices=tuple(record.get("notices", ())),
+    )
+
+
+def service_from(record: Mapping[str, Any]) -> "Service":
+    from gpuvalet.model.service import Service
+
+    return _build(Service, {key: tuple(value) if isinstance(value, list) else value for key, value in record.items()})
+
+
+def standing_from(record: Mapping[str, Any]) -> "Standing":
+    from gpuvalet.model.service import Sighting, Standing
+
+    return _build(
+        Standing,
+        record,
+        service=service_from(record["service"]),
+        sighting=Sighting(record["sighting"]["is_up"], record["sighting"]["obstacle"]),
+        needs=grants_from(record["needs"]),
+        processes=tuple(map(tuple, record["processes"])),
+        strangers=tuple(map(tuple, record["strangers"])),
+        jobs=tuple(record["jobs"]),
     )
 
 

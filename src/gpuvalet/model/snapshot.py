@@ -22,16 +22,22 @@ class Process:
     mig: int | None = None
     hidden: bool = False  # the driver lists it and /proc does not
     user: str | None = None
+    uid: int | None = None
     argv: tuple[str, ...] = ()  # with secrets masked
     command: str | None = None
     age_s: float | None = None
     container: str | None = None
+    compose: str | None = None  # PROJECT/SERVICE
     unit: str | None = None
     notebook: str | None = None
     ram_bytes: int | None = None
     lineage: tuple[tuple[int, int], ...] = ()  # (pid, start ticks) of itself, its parent, and so on up
     job_marker: str | None = None
     job: int | None = None
+    service: str | None = None
+    cpu_s: float | None = None  # used so far, with the processes that work for it
+    io_bytes: int | None = None  # likewise
+    idle_s: float | None = None  # None unless it is known to be idle
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Describer:
             age_s=max(host.uptime_s() - stat.start_ticks / procfs.TICKS_PER_S, 0),
             ram_bytes=stat.ram_bytes,
             user=None if uid is None else str(uid),
+            uid=uid,
             argv=[stat.name],
             container=container and container[:12],
             unit=None if container else unit,

@@ -3,83 +3,52 @@
 import codecs
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from gpuvalet.model.config import Config, Limits
 from gpuvalet.model.errors import BadInput
-from gpuvalet.model.job import PRIORITIES
-from gpuvalet.model.units import parse_duration, parse_gpu_ids, parse_memory, parse_size
+from gpuvalet.model.service import Service
+from gpuvalet.model.units import parse_memory, parse_size
+from gpuvalet.settings import idle_table, notify_table, service_table
+from gpuvalet.settings.values import (
+    CENTURY_S,
+    Key,
+    read_count,
+    read_duration,
+    read_flag,
+    read_gpus,
+    read_names,
+    read_priority,
+    read_text,
+)
 
 MAX_BYTES = 256 * 1024
-
-
-def _text(value: object) -> str:
-    # A bare number is let through, so that the parser asks for its unit.
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise BadInput("expected text in quotes.")
-    return str(value)
-
-
-def _duration(least_s: float, most_s: float) -> Callable[[object], float]:
-    def parse(value: object) -> float:
-        seconds = parse_duration(_text(value))
-        if not least_s <= seconds <= most_s:
-            raise BadInput(f"{value!r} is out of range.", f"Give between {least_s:g}s and {most_s:g}s.")
-        return seconds
-
-    return parse
-
-
-def _gpus(value: object) -> tuple[str, ...]:
-    if not isinstance(value, list):
-        raise BadInput("expected a list.", "Write it like [0, 1].")
-    return parse_gpu_ids(",".join(map(_text, value))) if value else ()
-
-
-def _flag(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise BadInput("expected true or false, without quotes.")
-    return value
-
-
-def _count(value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
-        raise BadInput("expected a whole number, without quotes.")
-    return value
-
-
-def _names(value: object) -> tuple[str, ...]:
-    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-        raise BadInput("expected a list of names.", 'Write it like ["USER", "@GROUP"].')
-    return tuple(value)
-
-
-def _priority(value: object) -> str:
-    if _text(value).lower() not in PRIORITIES:
-        raise BadInput(f"{value!r} is not a priority.", f"Give {', '.join(PRIORITIES)}.")
-    return _text(value).lower()
-
-
-_CENTURY_S = 36500 * 86400
 _ANYONE = "*"
 
-# key -> (field of Config or of Limits, parser)
-KEYS: dict[tuple[str, ...], tuple[str, Callable[[object], Any]]] = {
-    ("shared",): ("shared", _flag),
-    ("admins",): ("admins", _names),
-    ("defaults", "mem"): ("default_memory", lambda value: parse_memory(_text(value))),
-    ("defaults", "priority"): ("default_priority", _priority),
-    ("defaults", "estimate"): ("default_estimate_s", _duration(1, _CENTURY_S)),
-    ("defaults", "grace"): ("grace_s", _duration(0, 3600)),
-    ("pool", "exclude"): ("excluded_gpus", _gpus),
-    ("sampling", "interval"): ("sampling_interval_s", _duration(0.05, 3600)),
-    ("retention", "jobs"): ("keep_jobs_s", _duration(1, _CENTURY_S)),
-    ("retention", "logs"): ("keep_logs_mib", lambda value: parse_size(_text(value))),
-    ("limits", _ANYONE, "gpus"): ("gpus", _count),
-    ("limits", _ANYONE, "time"): ("time_s", _duration(0.1, _CENTURY_S)),
-    ("limits", _ANYONE, "queued"): ("queued", _count),
-    ("limits", _ANYONE, "priority"): ("priority", _priority),
+_NAMED_TABLES = ("limits", "services")
+
+KEYS: dict[tuple[str, ...], Key] = {
+    ("shared",): ("shared", read_flag),
+    ("admins",): ("admins", read_names),
+    ("defaults", "mem"): ("default_memory", lambda value: parse_memory(read_text(value))),
+    ("defaults", "priority"): ("default_priority", read_priority),
+    ("defaults", "estimate"): ("default_estimate_s", read_duration(1, CENTURY_S)),
+    ("defaults", "grace"): ("grace_s", read_duration(0, 3600)),
+    ("defaults", "checkpoint_grace"): ("checkpoint_grace_s", read_duration(0, 3600)),
+    ("pool", "exclude"): ("excluded_gpus", read_gpus),
+    ("sampling", "interval"): ("sampling_interval_s", read_duration(0.05, 3600)),
+    ("retention", "jobs"): ("keep_jobs_s", read_duration(1, CENTURY_S)),
+    ("retention", "logs"): ("keep_logs_mib", lambda value: parse_size(read_text(value))),
+    ("limits", _ANYONE, "gpus"): ("gpus", read_count),
+    ("limits", _ANYONE, "time"): ("time_s", read_duration(0.1, CENTURY_S)),
+    ("limits", _ANYONE, "queued"): ("queued", read_count),
+    ("limits", _ANYONE, "priority"): ("priority", read_priority),
+    **{("services", _ANYONE, name): key for name, key in service_table.KEYS.items()},
+    **{("idle", name): key for name, key in idle_table.KEYS.items()},
+    **{("notify", name): key for name, key in notify_table.KEYS.items()},
 }
 _TABLES = {key[:length] for key in KEYS for length in range(1, len(key))}
 
@@ -95,22 +64,39 @@ def load_config(path: str) -> Config:
         raise BadInput(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise BadInput(f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for a configuration.")
-    text = _decode(data)
-    values: dict[str, Any] = {}
-    limits: dict[str, dict[str, Any]] = {}
-    for key, value in _settings(_parse(text, path), ()):
+    return parse_config(decode(data), path)
+
+
+def parse_config(text: str, path: str) -> Config:
+    @contextmanager
+    def placed(*key: str) -> Iterator[None]:
         try:
-            if _general(key) not in KEYS:
-                raise BadInput("unknown key.", _nearest(key, value))
-            field, parse = KEYS[_general(key)]
-            (limits.setdefault(key[1], {}) if key[0] == "limits" else values)[field] = parse(value)
+            yield
         except BadInput as error:
             dotted = ".".join(key)
             raise BadInput(f"{path}{_place_of(dotted, text)}: {dotted}: {error.cause}", error.advice) from None
-    return Config(**values, limits={name: Limits(**fields) for name, fields in limits.items()})
+
+    document = _parse(text, path)
+    tables: defaultdict[tuple[str, ...], dict[str, Any]] = defaultdict(dict)
+    for key, value in _settings(document, ()):
+        with placed(*key):
+            if _general(key) not in KEYS:
+                raise BadInput("unknown key.", _nearest(key, value))
+            field, read = KEYS[_general(key)]
+            tables[key[:-1] if key[0] in (*_NAMED_TABLES, "idle", "notify") else ()][field] = read(value)
+    services: list[Service] = []
+    for name in document.get("services", ()):
+        with placed("services", name):
+            services.append(service_table.built(name, tables["services", name], services))
+    with placed("idle"):
+        idle = idle_table.built(tables["idle",], is_set="idle" in document)
+    with placed("notify"):
+        notify = notify_table.built(tables["notify",])
+    limits = {key[1]: Limits(**fields) for key, fields in tables.items() if key[:1] == ("limits",)}
+    return Config(**tables[()], limits=limits, services=tuple(services), idle=idle, notify=notify)
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -133,7 +119,7 @@ def _parse(text: str, path: str) -> dict[str, Any]:
 
 
 def _general(key: tuple[str, ...]) -> tuple[str, ...]:
-    return ("limits", _ANYONE, *key[2:]) if key[0] == "limits" and len(key) > 1 else key
+    return (key[0], _ANYONE, *key[2:]) if key[0] in _NAMED_TABLES and len(key) > 1 else key
 
 
 def _settings(table: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
@@ -148,13 +134,13 @@ def _settings(table: dict[str, Any], above: tuple[str, ...]) -> Iterator[tuple[t
 def _nearest(key: tuple[str, ...], value: object) -> str:
     from difflib import SequenceMatcher
 
-    def likeness(known: tuple[str, ...]) -> tuple[float, bool]:
-        return SequenceMatcher(None, key[-1].lower()[:100], known[-1]).ratio(), known[:1] == key[:1]
+    def likeness(known: tuple[str, ...]) -> float:
+        return SequenceMatcher(None, key[-1].lower()[:100], known[-1]).ratio() + (known[:1] == key[:1]) / 10
 
     if isinstance(value, dict) and len(key) == 1:
         return f"The nearest known table is [{max(sorted({table[:1] for table in _TABLES}), key=likeness)[0]}]."
     *table, name = max(KEYS, key=likeness)
-    heading = ".".join(table).replace(_ANYONE, key[1] if len(key) > 2 else "default")
+    heading = ".".join(table).replace(_ANYONE, key[1] if len(key) > 2 else "default" if "limits" in table else "NAME")
     return f"The nearest known key is {name}, {f'under [{heading}]' if table else 'above the first table'}."
 
 

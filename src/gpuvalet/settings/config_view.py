@@ -3,6 +3,8 @@
 from typing import Any
 
 from gpuvalet.model.config import Config
+from gpuvalet.settings import idle_table, notify_table, service_table
+from gpuvalet.settings.values import show_size, show_time
 
 
 def as_tables(config: Config) -> dict[str, Any]:
@@ -12,31 +14,24 @@ def as_tables(config: Config) -> dict[str, Any]:
         "admins": list(config.admins),
         "defaults": {
             "priority": config.default_priority,
-            "mem": _size(memory_mib) if memory_mib else memory_pct and f"{memory_pct:g}%",
-            "estimate": _time(config.default_estimate_s),
-            "grace": _time(config.grace_s),
+            "mem": show_size(memory_mib) if memory_mib else memory_pct and f"{memory_pct:g}%",
+            "estimate": show_time(config.default_estimate_s),
+            "grace": show_time(config.grace_s),
+            "checkpoint_grace": None if config.checkpoint_grace_s is None else show_time(config.checkpoint_grace_s),
         },
         "pool": {"exclude": [int(name) if name.isdecimal() else name for name in config.excluded_gpus]},
-        "sampling": {"interval": _time(config.sampling_interval_s)},
-        "retention": {"jobs": _time(config.keep_jobs_s), "logs": _size(config.keep_logs_mib)},
+        "sampling": {"interval": show_time(config.sampling_interval_s)},
+        "retention": {"jobs": show_time(config.keep_jobs_s), "logs": show_size(config.keep_logs_mib)},
         "limits": {
             name: {
                 "gpus": limits.gpus,
-                "time": limits.time_s and _time(limits.time_s),
+                "time": limits.time_s and show_time(limits.time_s),
                 "queued": limits.queued,
                 "priority": limits.priority,
             }
             for name, limits in config.limits.items()
         },
+        "services": {service.name: service_table.shown(service) for service in config.services},
+        "idle": idle_table.shown(config.idle),
+        "notify": notify_table.shown(config.notify),
     }
-
-
-def _size(mib: int) -> str:
-    return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
-
-
-def _time(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds and not seconds % size:
-            return f"{seconds // size:.0f}{unit}"
-    return f"{seconds:.12g}s"

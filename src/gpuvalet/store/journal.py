@@ -4,12 +4,14 @@ import json
 from sqlite3 import Connection
 from typing import Any
 
+from gpuvalet.model.event import Event
 
-def add_event(
-    database: Connection, now: float, actor: int | None, action: str, job: int | None = None, reason: str | None = None
-) -> None:
-    query = "INSERT INTO events (time, actor, action, job, reason) VALUES (?, ?, ?, ?, ?)"
-    database.execute(query, (now, actor, action, job, reason))
+
+def add_event(database: Connection, now: float, event: Event) -> None:
+    database.execute(
+        "INSERT INTO events (time, actor, action, job, reason, target, owner, outcome) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        (now, event.actor, event.action, event.job, event.reason, event.target, event.owner, event.outcome),
+    )
 
 
 def set_fact(database: Connection, name: str, value: object) -> None:

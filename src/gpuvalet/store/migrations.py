@@ -65,4 +65,10 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX events_by_time ON events (time)",
         "CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
     ),
+    (
+        # What an event was done to, whose that is (a uid), and how it went.
+        "ALTER TABLE events ADD COLUMN target TEXT",
+        "ALTER TABLE events ADD COLUMN owner INTEGER",
+        "ALTER TABLE events ADD COLUMN outcome TEXT",
+    ),
 )

@@ -39,8 +39,11 @@ def run(args: argparse.Namespace) -> int:
         write(f"{printable(path)} {'is valid' if exists else 'does not exist; the defaults hold'}\n")
     else:
         tables = {"": {key: value for key, value in settings.items() if not isinstance(value, dict)}}
-        tables |= {key: value for key, value in settings.items() if isinstance(value, dict) and key != "limits"}
-        tables |= {f"limits.{json.dumps(name)}": limits for name, limits in settings["limits"].items()}
+        for key, value in settings.items():
+            if key in ("limits", "services"):
+                tables |= {f"{key}.{json.dumps(name)}": table for name, table in value.items()}
+            elif isinstance(value, dict) and (key != "idle" or config.idle.is_set):  # its presence switches it on
+                tables[key] = value
         lines = [f"# {printable(path)}{'' if exists else ' (does not exist)'}"]
         for heading, table in tables.items():
             lines += ["", f"[{heading}]"] if heading else []

@@ -48,6 +48,8 @@ def overview(call: Call) -> Record:
             bookings=tuple(booking for booking in ledger.bookings if booking.start <= now),
             excluded=daemon.config.excluded_gpus,
             paused=ledger.paused,
+            idle=daemon.reclaimer.idle_times(),
+            notices=daemon.notifier.take_unread(call.caller.uid) if call.get("notices", False) else (),
         )
     )
 

@@ -1,0 +1,115 @@
+"""A service: how it is declared, what its manager says of it, and the states that it moves through."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gpuvalet.model.job import PRIORITIES, Grant
+
+DOCKER, PODMAN, COMPOSE, SYSTEMD, COMMANDS = "docker", "podman", "compose", "systemd", "commands"
+NEVER = "never"
+SERVICE_PRIORITIES = (*PRIORITIES, NEVER)
+
+UP = "up"
+STOPPED = "stopped"  # by a person, so it stays down
+DOZING = "dozing"  # its `sleep` is being tried
+STOPPING = "stopping"
+ASIDE = "aside"  # down or asleep, and owed its return
+STARTING = "starting"
+FAILED = "failed"  # every try to bring it back has failed
+
+TRANSITIONS: dict[str, frozenset[str]] = {
+    UP: frozenset({STOPPED, DOZING, STOPPING}),
+    STOPPED: frozenset({UP, ASIDE}),
+    DOZING: frozenset({ASIDE, STOPPING}),
+    STOPPING: frozenset({ASIDE, STOPPED}),
+    ASIDE: frozenset({STARTING, STOPPING, STOPPED}),
+    STARTING: frozenset({UP, ASIDE, FAILED, STOPPING}),
+    FAILED: frozenset({UP, ASIDE, STOPPING}),
+}
+
+# What a service's manager can be asked to do.
+LOOK, SLEEP, STOP, KILL, START = "look", "sleep", "stop", "kill", "start"
+
+Command = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Service:
+    """One `[services.NAME]` table."""
+
+    name: str
+    manager: str = COMMANDS
+    target: str | None = None  # the container, [PROJECT/]SERVICE or unit
+    user: str | None = None  # whose it is; for systemd, whose own manager has the unit
+    start: Command = ()  # with a manager, each of these three replaces the manager's own way
+    stop: Command = ()
+    running: Command = ()
+    sleep: Command | str = ()  # text is a URL to POST to
+    wake: Command | str = ()
+    ready: Command | str = ()  # text is an http, https or tcp://HOST:PORT URL
+    pidfile: str | None = None
+    match: str | None = None
+    gpus: tuple[str, ...] = ()
+    memory_mib: int | None = None  # held for it on each of its GPUs
+    priority: str = "normal"
+    stop_timeout_s: float = 30.0
+    start_timeout_s: float = 600.0
+    retries: int = 4
+    max_down_s: float | None = None
+    min_up_s: float | None = None
+
+    @property
+    def is_unnamed(self) -> bool:
+        """Nothing says which processes are its own."""
+        return self.manager == COMMANDS and not self.pidfile and not self.match
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """What a service's manager says of it."""
+
+    is_up: bool | None = None  # None when the manager could not be asked
+    obstacle: str | None = None  # why it must not or cannot be stopped, as a clause: "a stop would delete it (--rm)"
+
+
+@dataclass(frozen=True)
+class Report:
+    """How an order to a manager went."""
+
+    sighting: Sighting  # taken afterwards
+    error: str | None = None  # a clause: "`docker start vllm` failed: no such container"
+
+
+@dataclass(frozen=True)
+class Standing:
+    """Where a service stands. It is stored with its declaration, so it returns even if that is removed meanwhile."""
+
+    service: Service
+    state: str = UP
+    since: float = 0.0
+    sighting: Sighting = Sighting()
+    needs: tuple[Grant, ...] = ()  # the most that it has held on each GPU since it last started
+    processes: tuple[tuple[int, int], ...] = ()  # (pid, start ticks) of its GPU processes when it was told to stop
+    strangers: tuple[tuple[int, int], ...] = ()  # those that outlived a trial stop, and so are not its own
+    boot_id: str | None = None  # of those processes
+    jobs: tuple[int, ...] = ()  # for which it stepped aside
+    down_since: float | None = None
+    asleep: bool = False
+    stays_down: bool = False  # a person asked for the stop that is under way
+    is_owed: bool = False  # no further job may keep it away
+    due: float | None = None  # the earliest time of its next start
+    failures: int = 0  # starts in a row
+    vain_stops: int = 0  # stops in a row that made no room
+    spared_until: float = 0.0  # no job displaces it before then
+    loading_until: float = 0.0  # its memory is held for it until then
+    problem: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.service.name
+
+    @property
+    def is_away(self) -> bool:
+        """Whether the daemon has yet to bring it back."""
+        return self.state in (DOZING, STOPPING, ASIDE, STARTING) or (self.state == STOPPED and self.due is not None)
