@@ -27,8 +27,8 @@ def name_from_monitor(container_id: str, monitors: Iterable[int]) -> str | None:
     return None
 
 
-def names_from_engines() -> dict[str, str]:
-    """Names by id, from each local Docker engine that this user may ask."""
+def names_from_engines() -> dict[str, tuple[str, str | None]]:
+    """By id, a container's name and its Compose PROJECT/SERVICE, from each local engine that this user may ask."""
     names = {}
     for engine in _engines():
         with contextlib.suppress(*_NO_ANSWER):
@@ -36,8 +36,13 @@ def names_from_engines() -> dict[str, str]:
                 with contextlib.suppress(*_NO_ANSWER):
                     # A linked container is also listed under /OTHER/ALIAS.
                     name = min(container["Names"], key=lambda known: known.count("/"))
-                    names[container["Id"]] = name.lstrip("/")
+                    names[container["Id"]] = name.lstrip("/"), _compose_service(container.get("Labels") or {})
     return names
+
+
+def _compose_service(labels: dict[str, str]) -> str | None:
+    project, service, one_off = (labels.get(f"com.docker.compose.{key}") for key in ("project", "service", "oneoff"))
+    return f"{project}/{service}" if project and service and str(one_off).lower() != "true" else None
 
 
 def names_with_gpus() -> list[str]:
