@@ -1,0 +1,78 @@
+"""Run a `start` command, which may return at once or be the server itself."""
+
+import contextlib
+import os
+import signal
+import time
+
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.service import Service
+from gpuvalet.probe.identity import identify_own, living
+from gpuvalet.runtime.services.files import ServiceFiles
+from gpuvalet.runtime.services.runner import Runner, end_of
+from gpuvalet.runtime.services.trouble import failed, last_line
+
+_TOPIC = "starting"
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Launch:
+    """A `start` of this errand's. Until the service is seen up, a note keeps later errands from starting a second."""
+
+    def __init__(self, service: Service, runner: Runner, files: ServiceFiles) -> None:
+        self._argv = service.start
+        self._log = files.open_log(runner.other_uid)
+        self._log_start = os.fstat(self._log).st_size
+        _adopt_orphans()
+        self._process = runner.spawn(service.start, self._log, self._log)
+        note = {"errand": identify_own(os.getpid()), "command": identify_own(self._process.pid)}
+        files.note(_TOPIC, note | {"until": time.monotonic() + service.start_timeout_s})
+
+    def has_processes(self) -> bool:
+        """Whether the command, or anything that it started, still runs. Raises Trouble if it failed."""
+        code = self._process.poll()
+        if code:
+            raise failed(self._argv, code, self._output())
+        try:
+            while code is not None and os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return False
+        return True
+
+    def last_words(self) -> str:
+        return last_line(self._output())
+
+    def _output(self) -> str:
+        return end_of(self._log, self._log_start)
+
+
+def _adopt_orphans() -> None:
+    """To tell a server that has daemonized from one that has died."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def is_under_way(files: ServiceFiles) -> bool:
+    """Whether an earlier `start` may yet bring the service up."""
+    note = files.recall(_TOPIC)
+    return bool(
+        note
+        and time.monotonic() < note["until"]
+        and any(living(ProcessId(*note[who])) for who in ("errand", "command"))
+    )
+
+
+def has_arrived(files: ServiceFiles) -> None:
+    files.forget(_TOPIC)
+
+
+def call_off(files: ServiceFiles) -> bool:
+    """End a `start` that has not brought the service up, lest it do so later. Returns whether there was one."""
+    note = files.recall(_TOPIC)
+    if note and living(command := ProcessId(*note["command"])):
+        with contextlib.suppress(OSError):
+            os.killpg(command.pid, signal.SIGKILL)  # it leads its group, whose number is not reused while it lives
+    files.forget(_TOPIC)
+    return bool(note)

@@ -1,0 +1,262 @@
+"""Carry out one order. The service's own commands replace its manager's ways, one by one."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+
+from gpuvalet.model.service import (
+    COMPOSE,
+    DOCKER,
+    KILL,
+    LOOK,
+    PODMAN,
+    SLEEP,
+    START,
+    STOP,
+    SYSTEMD,
+    Command,
+    Report,
+    Service,
+    Sighting,
+)
+from gpuvalet.model.units import format_exact_duration
+from gpuvalet.runtime.services import compose, engine, launcher
+from gpuvalet.runtime.services.files import ServiceFiles
+from gpuvalet.runtime.services.manager import Manager
+from gpuvalet.runtime.services.podman import Podman
+from gpuvalet.runtime.services.runner import ASK_S, Runner, end_of, wait
+from gpuvalet.runtime.services.systemd import Unit
+from gpuvalet.runtime.services.trouble import Trouble, failed
+
+_KILL_S = 5.0
+_APPEAR_S = 20.0  # after a start that left no process behind, for the service to be seen up
+_STAY_S = 0.25  # with no `ready`, so that a program that dies at once is not taken for started
+
+
+class Orders:
+    def __init__(
+        self, service: Service, runner: Runner, files: ServiceFiles, turn: Callable[[], AbstractContextManager[bool]]
+    ) -> None:
+        self._service, self._runner, self._files, self._turn = service, runner, files, turn
+        self._manager = _manager_of(service, runner, files)
+
+    def carry_out(self, verb: str, *, asleep: bool) -> Report:
+        error = None
+        try:
+            if verb == START:
+                self._start(asleep)
+            elif verb != LOOK:
+                {SLEEP: self._sleep, STOP: self._stop, KILL: self._kill}[verb]()
+        except Trouble as trouble:
+            error = str(trouble)
+        return Report(self._look(), error)
+
+    # Looking
+
+    def _look(self) -> Sighting:
+        try:
+            is_up = self._is_up()
+        except Trouble as trouble:
+            return Sighting(None, str(trouble))
+        return Sighting(is_up, self._obstacle() if is_up else None)
+
+    def _is_up(self) -> bool:
+        if self._manager and not self._service.running:
+            return self._manager.is_up()
+        outcome = self._runner.run(self._service.running)
+        if outcome.code < 0:
+            outcome.checked()
+        return outcome.code == 0
+
+    def _obstacle(self) -> str | None:
+        """Call when the service has just been seen up."""
+        try:
+            for command in filter(None, (self._service.start, self._service.stop)):
+                self._runner.locate(command)
+            if self._manager is None or (self._service.start and self._service.stop):
+                return None
+            if self._service.running and not self._manager.is_up():
+                return None
+        except Trouble as trouble:
+            return str(trouble)
+        with contextlib.suppress(Trouble):
+            return self._manager.obstacle()
+        return None
+
+    # Stepping aside
+
+    def _sleep(self) -> None:
+        with self._my_turn():
+            self._call(self._service.sleep, "POST", self._service.stop_timeout_s)
+
+    def _stop(self) -> None:
+        with self._my_turn():
+            self._bring_down()
+
+    def _bring_down(self) -> None:
+        timeout_s = self._service.stop_timeout_s
+        if is_up := self._is_up():
+            self._refuse_if_unsafe()
+            launcher.has_arrived(self._files)
+        elif not launcher.call_off(self._files) and self._service.stop:
+            return
+        deadline, complaint = time.monotonic() + timeout_s, ""
+        if self._manager and not self._service.stop:
+            self._manager.stop(timeout_s)
+        else:
+            try:
+                self._runner.run(self._service.stop, timeout_s).checked()
+            except Trouble as trouble:  # what counts is whether it goes down
+                complaint = f": {trouble}"
+        is_late = time.monotonic() > deadline
+        if not self._goes_down_by(deadline):
+            raise Trouble(f"it did not stop within {format_exact_duration(timeout_s)}{complaint}")
+        if is_up and is_late and not self._service.stop and isinstance(self._manager, engine.Containers):
+            raise Trouble(f"it did not stop within {format_exact_duration(timeout_s)}, so its engine killed it")
+
+    def _kill(self) -> None:
+        if self._manager:
+            if self._manager.is_up():
+                self._refuse_if_unsafe()
+                self._manager.kill()
+            if not self._goes_down_by(time.monotonic() + _KILL_S):
+                raise Trouble("it was killed, and is still up")
+
+    def _refuse_if_unsafe(self) -> None:
+        if obstacle := self._obstacle():
+            raise Trouble(obstacle)
+
+    def _goes_down_by(self, deadline: float) -> bool:
+        return any(not self._is_up() for _ in _moments(deadline))
+
+    # Coming back
+
+    def _start(self, asleep: bool) -> None:
+        deadline = time.monotonic() + self._service.start_timeout_s
+        for _ in _moments(deadline):
+            if not launcher.is_under_way(self._files) or self._is_up():
+                break
+        with self._my_turn():
+            if asleep and self._service.wake and self._is_up():
+                try:
+                    self._wake()
+                except Trouble as sleepy:
+                    self._force_down(sleepy)
+            deadline = time.monotonic() + self._service.start_timeout_s
+            launch = self._set_going()
+        self._await_ready(launch, deadline)
+
+    def _wake(self) -> None:
+        wake, timeout_s = self._service.wake, self._service.start_timeout_s
+        if isinstance(wake, str):
+            self._call(wake, "POST", timeout_s)
+            return
+        log = self._files.open_log(self._runner.other_uid)  # since it may leave a worker running
+        start = os.fstat(log).st_size
+        if code := wait(self._runner.spawn(wake, log, log), wake, timeout_s):
+            raise failed(wake, code, end_of(log, start))
+
+    def _force_down(self, cause: Trouble) -> None:
+        try:
+            self._bring_down()
+        except Trouble as stubborn:
+            with contextlib.suppress(Trouble):
+                self._kill()
+            if self._is_up():
+                raise Trouble(f"{cause}, and it cannot be restarted: {stubborn}") from None
+
+    def _set_going(self) -> launcher.Launch | None:
+        if self._manager and not self._service.start:
+            self._manager.start()
+        elif not self._is_up():
+            launcher.call_off(self._files)
+            if isinstance(self._manager, engine.Containers):
+                self._manager.await_removal()
+            return launcher.Launch(self._service, self._runner, self._files)
+        return None
+
+    def _await_ready(self, launch: launcher.Launch | None, deadline: float) -> None:
+        up_since, hoped_at, lack = None, time.monotonic(), "it is not up"
+        for now in _moments(deadline):
+            if launch and launch.has_processes():
+                hoped_at = now
+            try:
+                is_up = self._is_up()
+            except Trouble as trouble:  # an engine may be slow to answer while the service loads
+                lack = str(trouble)
+                continue
+            if is_up:
+                if up_since is None:
+                    up_since = now
+                    launcher.has_arrived(self._files)
+                if not (lack := self._what_it_lacks(now - up_since, deadline - now)):
+                    return
+            elif up_since is not None or now > hoped_at + self._patience_s(launch):
+                if launch:
+                    launch.has_processes()  # its exit code says more
+                how = "it did not come up" if up_since is None else "it went down again while starting"
+                raise Trouble(how + self._last_words(launch))
+        raise Trouble(f"it was not ready within {format_exact_duration(self._service.start_timeout_s)}: {lack}")
+
+    def _patience_s(self, launch: launcher.Launch | None) -> float:
+        if self._service.running and not launch:  # the manager has started it, and `running` may lag
+            return self._service.start_timeout_s
+        return _APPEAR_S if launch or isinstance(self._manager, Podman) else 0
+
+    def _what_it_lacks(self, up_s: float, left_s: float) -> str:
+        if not self._service.ready:
+            is_settled = bool(self._service.running) or self._manager is None or self._manager.is_settled()
+            return "" if is_settled and (up_s >= _STAY_S or left_s < _STAY_S) else "it is still starting"
+        try:
+            self._call(self._service.ready, "GET", min(max(left_s, 1), 4 * ASK_S))
+        except Trouble as trouble:
+            return str(trouble)
+        return ""
+
+    def _last_words(self, launch: launcher.Launch | None) -> str:
+        words = launch.last_words() if launch else ""
+        if self._manager and not words:
+            with contextlib.suppress(Trouble):
+                words = self._manager.last_words()
+        return f": {words}" if words else ""
+
+    def _call(self, what: Command | str, method: str, timeout_s: float) -> None:
+        if isinstance(what, str):
+            from gpuvalet.runtime.services import endpoints  # http.client takes longer to import than a look takes
+
+            endpoints.call(method, what, timeout_s)
+        elif what:
+            self._runner.run(what, timeout_s).checked()
+
+    @contextlib.contextmanager
+    def _my_turn(self) -> Iterator[None]:
+        with self._turn() as is_current:
+            if not is_current:
+                raise Trouble("a later order came first")
+            yield
+
+
+def _manager_of(service: Service, runner: Runner, files: ServiceFiles) -> Manager | None:
+    target = service.target or ""
+    if service.manager == DOCKER:
+        return engine.Containers(DOCKER, service, runner, partial(engine.named, runner, DOCKER, target))
+    if service.manager == COMPOSE:
+        return engine.Containers(DOCKER, service, runner, partial(compose.replicas, runner, target))
+    if service.manager == PODMAN:
+        return Podman(target, service, runner, files)
+    if service.manager == SYSTEMD:
+        return Unit(target, service, runner, files, is_users=True if service.user else None if runner.uid else False)
+    return None
+
+
+def _moments(deadline: float) -> Iterator[float]:
+    """When to ask again: at once, often at first, seldom later, and a last time at the deadline."""
+    began = time.monotonic()
+    while True:
+        yield (now := time.monotonic())
+        if now >= deadline:
+            return
+        time.sleep(max(min(0.02 + (now - began) / 10, 2, deadline - time.monotonic()), 0))

@@ -1,0 +1,134 @@
+"""Run a service's commands, as its user and never through a shell."""
+
+import contextlib
+import os
+import pwd
+import re
+import signal
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.units import format_exact_duration
+from gpuvalet.runtime import program
+from gpuvalet.runtime.services.trouble import Trouble, failed, quoted
+
+ASK_S = 8.0
+_MAX_OUTPUT_BYTES = 8 << 20
+_USUAL_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin", "/snap/bin")  # cron's PATH has few of them
+_INTERPRETER = r"(ba|da|z|k)?sh|python[\d.]*|perl|ruby|node|env|nohup|setsid"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    argv: Sequence[str]
+    code: int
+    out: str
+    err: str
+
+    def checked(self) -> str:
+        if self.code:
+            raise failed(self.argv, self.code, self.err.strip() or self.out)
+        return self.out
+
+
+class Runner:
+    def __init__(self, user: str | None, weakness: Callable[[str], str | None] | None) -> None:
+        """With `weakness`, nothing in which it finds one is run as root."""
+        self._environment = dict(os.environ)
+        self._identity: dict[str, Any] = {}
+        self.uid = os.geteuid()
+        if user:
+            self._become(user)
+        self._weakness = weakness if self.uid == 0 else None
+        folders = [folder for folder in self._environment.get("PATH", "").split(":") if folder.startswith("/")]
+        self._environment["PATH"] = ":".join(dict.fromkeys([*folders, *_USUAL_FOLDERS]))
+        if (self.uid or user) and os.path.isdir(runtime := f"/run/user/{self.uid}"):
+            self._environment.setdefault("XDG_RUNTIME_DIR", runtime)
+
+    @property
+    def other_uid(self) -> int | None:
+        return self.uid if self._identity else None
+
+    def _become(self, user: str) -> None:
+        try:
+            entry = pwd.getpwnam(user)
+        except KeyError:
+            raise Trouble(f"there is no user {user}") from None
+        if entry.pw_uid == self.uid:
+            return
+        if self.uid != 0:
+            raise Trouble(f"it belongs to {user}, and only a daemon that runs as root can act for others")
+        self.uid = entry.pw_uid
+        groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
+        self._identity = {"user": entry.pw_uid, "group": entry.pw_gid, "extra_groups": groups}
+        roots = ("XDG_", "SUDO_", "SSH_", "DBUS_", "DOCKER_CONFIG", "MAIL")
+        self._environment = {name: value for name, value in self._environment.items() if not name.startswith(roots)}
+        self._environment |= {"HOME": entry.pw_dir, "USER": entry.pw_name, "LOGNAME": entry.pw_name}
+        if os.path.exists(rootless := f"/run/user/{self.uid}/docker.sock"):
+            self._environment["DOCKER_HOST"] = f"unix://{rootless}"
+
+    def locate(self, argv: Sequence[str]) -> str:
+        """The program's path, if it may be run."""
+        try:
+            path = program.locate(argv[0], self._environment)
+        except Failure as failure:
+            is_missing = failure.exit_code == program.NOT_FOUND
+            raise Trouble(f"{quoted(argv[:1])} is not {'installed' if is_missing else 'executable'}") from None
+        if self._weakness:
+            scripts = [word for word in argv[1:] if os.path.isfile(word)][:1]
+            for code in (path, *(scripts if re.fullmatch(_INTERPRETER, os.path.basename(path)) else ())):
+                if found := self._weakness(code):
+                    raise Trouble(f"root does not run {quoted([code])}, since {found}; give the service a `user`")
+        return path
+
+    def spawn(self, argv: Sequence[str], out: int, err: int) -> "subprocess.Popen[bytes]":
+        """In a session of its own, so that what it leaves running owes nothing to the errand."""
+        try:
+            return subprocess.Popen(
+                [self.locate(argv), *argv[1:]],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                env=self._environment,
+                start_new_session=True,
+                umask=0o022,
+                **self._identity,
+            )
+        except OSError as error:
+            raise Trouble(f"{quoted(argv)} cannot be run: {error.strerror}") from None
+
+    def run(self, argv: Sequence[str], timeout_s: float = ASK_S) -> Outcome:
+        # Not pipes: a child that the command leaves behind would hold them open, or die when they close.
+        with _scratch() as out, _scratch() as err:
+            code = wait(self.spawn(argv, out.fileno(), err.fileno()), argv, timeout_s)
+            return Outcome(argv, code, end_of(out.fileno()), end_of(err.fileno()))
+
+
+def wait(process: "subprocess.Popen[bytes]", argv: Sequence[str], timeout_s: float) -> int:
+    """The command's exit code. It is killed if it is late, or if the errand is cancelled."""
+    try:
+        return process.wait(timeout_s)
+    except subprocess.TimeoutExpired:
+        raise Trouble(f"{quoted(argv)} did not finish in {format_exact_duration(timeout_s)}") from None
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def end_of(fd: int, start: int = 0) -> str:
+    size = os.fstat(fd).st_size
+    start = max(start if start <= size else 0, size - _MAX_OUTPUT_BYTES)
+    return os.pread(fd, size - start, start).decode(errors="replace")
+
+
+def _scratch() -> IO[bytes]:
+    try:
+        return open(os.memfd_create("output"), "w+b")  # which works with a full disk
+    except (OSError, AttributeError):
+        import tempfile
+
+        return tempfile.TemporaryFile()
