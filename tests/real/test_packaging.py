@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuvalet import __version__
+from tests.listeners import Webhook
 from tests.real.components import CHECKOUT, SYSTEM_PYTHON, require, run
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(300)]
@@ -58,6 +59,10 @@ def test_an_install_works_outside_the_checkout(request, make_machine, tmp_path, 
     machine.gpu("run", "--", *machine.train("--seconds", 0, "--exit", 3), expect=3)
     machine.gpu("wait", machine.submit("--", *machine.train("--seconds", 0, "--exit", 4)), expect=4)
     assert [start["gpu"] for start in machine.events("start")] == [1, 1]
+    with Webhook() as hook:
+        machine.gpu("notify", "add", hook.url())
+        machine.gpu("notify", "test")
+        hook.hears("a test")
 
 
 @pytest.mark.parametrize("python", [os.path.realpath(sys.executable), SYSTEM_PYTHON], ids=["this", "system"])

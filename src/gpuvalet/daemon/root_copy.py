@@ -12,6 +12,15 @@ from gpuvalet.daemon import trust
 from gpuvalet.model.errors import Failure
 
 _MODULES = ("gpuvalet", "pynvml", "argcomplete", "tomli")
+# Apprise and what it needs. These come with their data, such as the certificates that certifi holds.
+_APPRISE = (
+    "apprise", "certifi", "chardet", "charset_normalizer", "click", "idna", "markdown", "oauthlib", "requests",
+    "requests_oauthlib", "urllib3", "yaml",
+)  # fmt: skip
+_WORKS = (
+    "import gpuvalet.daemon.serve, gpuvalet.probe.nvml, apprise, certifi, ssl; "
+    "assert apprise.Apprise.instantiate('jsons://localhost'); ssl.create_default_context(cafile=certifi.where())"
+)
 
 
 def trusted_python() -> str:
@@ -46,14 +55,31 @@ def copy_code(python: str, prefix: str) -> None:
         top = origin.parent.parent if spec.submodule_search_locations else origin.parent
         for source in sources:
             write_public(f"{library}/{source.relative_to(top)}", source.read_text(encoding="utf-8"))
+    for name in _APPRISE:
+        _copy_package(name, library)
     launcher = f"#!{prefix}/bin/python -I\nfrom gpuvalet.cli.main import main\n\nraise SystemExit(main())\n"
     write_public(f"{draft}/bin/gpu", launcher, 0o755)
     call(f"{draft}/bin/python", "-I", "-m", "compileall", "-q", library)
-    call(f"{draft}/bin/python", "-I", "-c", "import gpuvalet.daemon.serve, gpuvalet.probe.nvml")
+    call(f"{draft}/bin/python", "-I", "-c", _WORKS)
     if os.path.exists(prefix):
         os.rename(prefix, old)
     os.rename(draft, prefix)
     shutil.rmtree(old, ignore_errors=True)
+
+
+def _copy_package(name: str, library: str) -> None:
+    """Without compiled modules, which may not suit root's Python; these packages all do without."""
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        return
+    folder = Path(spec.origin).parent
+    for source in folder.rglob("*"):
+        if source.is_file() and source.suffix != ".so":
+            copy = Path(library, source.relative_to(folder.parent))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+            facts = source.stat()  # with the same time, its bytecode need not be made again
+            os.utime(copy, ns=(facts.st_atime_ns, facts.st_mtime_ns))
 
 
 def write_public(path: str, text: str, mode: int = 0o644) -> None:

@@ -2,16 +2,37 @@
 
 from dataclasses import dataclass
 
+JOB_ENDED, JOB_FAILED, MEMORY_HIGH, HOT, GPU_LOST = "job_ended", "job_failed", "memory_high", "hot", "gpu_lost"
+TEST = "test"
+
+# The kinds that can be muted, with the title of their messages.
+KINDS = {
+    "idle_warning": "idle GPU memory",
+    "stopped": "work was stopped",
+    "service_failed": "a service is down",
+    JOB_ENDED: "job ended",
+    JOB_FAILED: "job failed",
+    MEMORY_HIGH: "GPU memory is nearly full",
+    HOT: "high GPU temperature",
+    GPU_LOST: "GPU lost",
+}
+
 
 @dataclass(frozen=True)
 class NotifyRules:
     urls: tuple[str, ...] = ()
+    muted: tuple[str, ...] = ()  # kinds that `urls` do not get
+    memory_pct: float = 90.0
+    temperature_c: int = 80
 
 
 @dataclass(frozen=True)
 class Notice:
-    kind: str  # idle_warning, stopped, service_failed, job_ended, ...
+    kind: str  # one of KINDS
     text: str
     uid: int | None = None  # whom it concerns
     for_admins: bool = False
     until_read: bool = False  # that user is also told when they next use `gpu`
+    others: tuple[int, ...] = ()  # whom else it concerns
+    on_terminals: bool = True
+    is_routine: bool = False  # see `terminals.tell`

@@ -4,22 +4,58 @@ import contextlib
 import os
 
 from gpuvalet.model.text import printable
+from gpuvalet.settings.home import HOME_VARIABLE
 
 _MOST_TERMINALS = 16
 
 
-def tell(uid: int, text: str) -> None:
-    """Never blocks: a terminal that is not being read is passed over."""
+def logged_in() -> set[int]:
+    return {facts.st_uid for facts in _terminals().values()}
+
+
+def tell(uid: int, text: str, *, is_routine: bool = False) -> None:
+    """Never blocks: a terminal that is not being read is passed over.
+
+    A queue in $GPUVALET_HOME is one of several, and often a trial. It leaves alone the sessions that were started for
+    another, and keeps what is routine for those that were started for it.
+    """
+    own = {path: facts.st_rdev for path, facts in _terminals().items() if facts.st_uid == uid}
+    if own and (home := os.environ.get(HOME_VARIABLE)):
+        homes = _homes_of_sessions(set(own.values()))
+        welcome = {os.path.normpath(home)} if is_routine else {os.path.normpath(home), None}
+        own = {path: device for path, device in own.items() if homes.get(device) in welcome}
     line = f"\r\n\agpu: {printable(text)}\r\n".encode()
-    told = 0
-    for name in sorted(filter(str.isdigit, os.listdir("/dev/pts"))):
+    for path in list(own)[:_MOST_TERMINALS]:
         with contextlib.suppress(OSError):
-            if os.stat(f"/dev/pts/{name}").st_uid != uid or told >= _MOST_TERMINALS:
-                continue
-            terminal = os.open(f"/dev/pts/{name}", os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            terminal = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
             try:
                 if os.fstat(terminal).st_uid == uid:
                     os.write(terminal, line)
-                    told += 1
             finally:
                 os.close(terminal)
+
+
+def _terminals() -> dict[str, os.stat_result]:
+    found = {}
+    with contextlib.suppress(OSError):
+        for name in sorted(filter(str.isdigit, os.listdir("/dev/pts")), key=int):
+            with contextlib.suppress(OSError):
+                found[f"/dev/pts/{name}"] = os.stat(f"/dev/pts/{name}")
+    return found
+
+
+def _homes_of_sessions(devices: set[int]) -> dict[int, str]:
+    """By terminal, the $GPUVALET_HOME that its session's leader was started with."""
+    homes, prefix = {}, f"{HOME_VARIABLE}=".encode()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError):
+            if os.getsid(int(pid)) != int(pid):
+                continue
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                state, _, _, _, device, *_ = file.read().rpartition(b") ")[2].split()
+            if int(device) in devices and state != b"D":  # a stuck process would block the read
+                with open(f"/proc/{pid}/environ", "rb") as file:
+                    for entry in file.read(1 << 20).split(b"\0"):
+                        if entry.startswith(prefix):
+                            homes[int(device)] = os.path.normpath(os.fsdecode(entry.removeprefix(prefix)))
+    return homes

@@ -76,6 +76,10 @@ def count_in_state(database: Connection, state: str) -> int:
     return int(database.execute("SELECT count(*) FROM jobs WHERE state = ?", (state,)).fetchone()[0])
 
 
+def states_in_group(database: Connection, group: int) -> dict[str, int]:
+    return dict(database.execute("SELECT state, count(*) FROM jobs WHERE submission = ? GROUP BY +state", (group,)))
+
+
 def with_ids(database: Connection, ids: Sequence[int]) -> Iterator[Job]:
     for at in range(0, len(ids), _IDS_A_QUERY):
         some = ids[at : at + _IDS_A_QUERY]

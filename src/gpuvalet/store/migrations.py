@@ -70,5 +70,15 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "ALTER TABLE events ADD COLUMN target TEXT",
         "ALTER TABLE events ADD COLUMN owner INTEGER",
         "ALTER TABLE events ADD COLUMN outcome TEXT",
+        # Users' own Apprise URLs. One with `everyone` set gets the notices about all users, while it is an admin's.
+        """CREATE TABLE urls (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            uid INTEGER NOT NULL,
+            url TEXT NOT NULL,
+            everyone INTEGER NOT NULL,
+            UNIQUE (uid, url)
+        )""",
+        "CREATE TABLE muted (uid INTEGER NOT NULL, kind TEXT NOT NULL, PRIMARY KEY (uid, kind)) WITHOUT ROWID",
+        "CREATE TABLE unread (id INTEGER PRIMARY KEY, uid INTEGER NOT NULL, time REAL NOT NULL, text TEXT NOT NULL)",
     ),
 )

@@ -21,6 +21,7 @@ def prune(database: Connection, before: float, most_log_bytes: int) -> list[int]
         "DELETE FROM events WHERE id IN (SELECT id FROM events WHERE time < ? LIMIT ?)", (before, 4 * AT_ONCE)
     )
     database.execute("DELETE FROM bookings WHERE ends < ?", (before,))
+    database.execute("DELETE FROM unread WHERE time < ?", (before,))
 
     excess = database.execute(f"SELECT total(log_bytes) {finished}").fetchone()[0] - most_log_bytes
     crowded_out = []

@@ -1,9 +1,110 @@
+from __future__ import annotations
+
 import argparse
+import os
+import sys
+
+from gpuvalet.cli.arguments import whole_number
+from gpuvalet.cli.terminal import say, write, write_json
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.notice import KINDS
+from gpuvalet.model.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.records import Record
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.description = (
+        "Notices about your work appear on your terminals. Add an Apprise URL to get them in Slack, Discord, "
+        "mail, ntfy or a webhook too."
+    )
+    parser.epilog = """examples:
+  gpu notify                   where your notices go
+  gpu notify add               asks for the URL, which keeps it out of `ps`
+  gpu notify add ntfys://ntfy.example.org/my-topic
+  gpu notify test
+  gpu notify mute job_ended    of jobs, hear only failures"""
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", prog="gpu notify")
+    url_id = whole_number(1, 10**11)
+
+    def action(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        added = actions.add_parser(name, help=summary, epilog=f"examples:\n  gpu notify {name} {example}")
+        added.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON")
+        return added
+
+    action("list", "your URLs, with their secrets masked", "--json")
+    add = action("add", "send your notices to this URL too", "< url.txt")
+    add.add_argument("url", nargs="?", metavar="URL", help="read from standard input if left out")
+    add.add_argument("--everyone", action="store_true", help="the notices about every user (admins only)")
+    action("remove", "forget a URL", "2").add_argument("id", type=url_id, metavar="ID")
+    action("test", "send a message to each URL, or to one", "2").add_argument(
+        "id", nargs="?", type=url_id, metavar="ID"
+    )
+    for name, summary in (("mute", "hear no more of these kinds"), ("unmute", "hear of them again")):
+        action(name, summary, "job_ended memory_high").add_argument(
+            "kinds", nargs="+", choices=KINDS, metavar="KIND", help=", ".join(KINDS)
+        )
 
 
 def run(args: argparse.Namespace) -> int:
-    raise NotImplementedError
+    from gpuvalet.daemon.client import follow
+    from gpuvalet.settings.home import Home
+
+    action = args.action or "list"
+    request = {"op": "notify", "do": action, **{key: getattr(args, key, None) for key in ("id", "kinds", "everyone")}}
+    if action == "add":
+        request["url"] = _understood(args.url or _asked_for())
+    *_, reply = follow(Home(), request, timeout_s=300)
+    del reply["done"]
+    if args.json:
+        write_json({"schema": 1, **reply})
+    elif action == "add":
+        say(f"added URL {reply['id']}, {reply['url']}; `gpu notify test` tries it")
+    elif action == "remove":
+        say(f"removed URL {reply['id']}, {reply['url']}")
+    elif action == "test":
+        write("".join(_row(url, f"failed: {url['failure']}" if url["failure"] else "sent") for url in reply["urls"]))
+    else:
+        write(_listing(reply))
+    return int(action == "test" and any(url["failure"] for url in reply["urls"]))
+
+
+def _asked_for() -> str:
+    if not os.isatty(0):
+        return sys.stdin.buffer.readline(1 << 16).decode(errors="replace").strip()
+    from getpass import getpass
+
+    try:
+        return getpass("Apprise URL (not shown): ").strip()
+    except EOFError:
+        raise Failure("nothing was added.") from None
+
+
+def _understood(url: str) -> str:
+    """Parsed here, with the user's own rights; the daemon never does."""
+    from gpuvalet.model.urls import checked_url, masked_url
+
+    checked_url(url)
+    try:
+        import apprise
+    except ImportError as error:
+        raise Failure(f"Apprise cannot be loaded: {error}.", "Install gpuvalet again.") from None
+    if apprise.Apprise.instantiate(url) is None:
+        advice = "A plain webhook is json://HOST/PATH, or jsons:// for HTTPS. Apprise's manual has the others."
+        raise BadInput(f"Apprise does not understand {masked_url(url)}.", advice)
+    return url
+
+
+def _listing(reply: Record) -> str:
+    text = "" if reply["urls"] else "Your notices go to your terminals only; `gpu notify add` adds a URL.\n"
+    for url in reply["urls"]:
+        text += _row(url, "everyone's notices" if url["everyone"] else "your notices")
+        text += f"{'':8}the last one failed: {url['failure']}\n" if url["failure"] else ""
+    return text + (f"muted: {', '.join(reply['muted'])}\n" if reply["muted"] else "")
+
+
+def _row(url: Record, remark: str) -> str:
+    return f"{url['id'] or 'config':<6}  {printable(url['url'])}  {remark}\n"

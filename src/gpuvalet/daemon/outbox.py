@@ -1,0 +1,182 @@
+"""Messages on their way to URLs. Each URL has its own line and its own courier, so a dead one holds up no other."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import gpuvalet
+from gpuvalet.daemon.events import Events
+from gpuvalet.model.notice import JOB_ENDED, KINDS, TEST
+from gpuvalet.model.units import plural
+from gpuvalet.runtime import courier
+
+TIMEOUT_S = 30
+MOST_WAITING = 50  # for one URL
+MOST_COURIERS, MOST_TO_FAILING = 16, 4  # for users' URLs; the configuration's never wait
+_BODY_CHARS = 1800  # Discord takes 2,000
+_PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from gpuvalet.runtime.courier import main; main()"
+_PASSED_ON = ("home", "http_proxy", "https_proxy", "all_proxy", "no_proxy", "requests_ca_bundle", "ssl_cert_file")
+
+
+class Endpoint(NamedTuple):
+    url: str
+    uid: int  # with whose rights it is contacted
+    id: int | None = None  # None for a URL of the configuration
+
+
+@dataclass
+class Letter:
+    kind: str
+    text: str
+    is_settled: bool = False
+    failure: str | None = None
+
+
+@dataclass
+class _Line:
+    waiting: deque[Letter] = field(default_factory=deque)
+    dropped: int = 0
+    carried: list[Letter] = field(default_factory=list)
+    pid: int | None = None
+    lifeline: int | None = None  # a pipe that closes when the courier ends
+    deadline: float = 0.0
+
+
+class Outbox:
+    def __init__(self, events: Events, on_failure: Callable[[Endpoint, str, bool], None]) -> None:
+        """`on_failure` is also told whether this is the first in a row."""
+        self._events, self._on_failure = events, on_failure
+        self._lines: dict[Endpoint, _Line] = {}
+        self.failures: dict[Endpoint, str] = {}  # of the last delivery
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._lines)
+
+    def post(self, endpoint: Endpoint, kind: str, text: str) -> Letter:
+        line = self._lines.setdefault(endpoint, _Line())
+        if len(line.waiting) >= MOST_WAITING:
+            oldest = line.waiting.popleft()
+            oldest.is_settled, oldest.failure = True, "too many messages wait for this URL"
+            line.dropped += 1
+        line.waiting.append(Letter(kind, text[:_BODY_CHARS]))
+        self._events.wake_in(0)
+        return line.waiting[-1]
+
+    def forget(self, endpoint: Endpoint) -> None:
+        self.failures.pop(endpoint, None)
+        line = self._lines.get(endpoint, _Line())
+        while line.waiting:
+            letter = line.waiting.pop()
+            letter.is_settled, letter.failure = True, "the URL was removed"
+
+    def step(self) -> None:
+        for endpoint, line in list(self._lines.items()):
+            if line.pid:
+                self._follow(endpoint, line, line.pid)
+        out = [endpoint for endpoint, line in self._lines.items() if line.pid and endpoint.id is not None]
+        for endpoint, line in list(self._lines.items()):
+            if not line.pid and not line.waiting:
+                del self._lines[endpoint]
+            elif not line.pid and (endpoint.id is None or self._has_room(endpoint, out)):
+                self._lines[endpoint] = self._lines.pop(endpoint)  # to the back, so that all get their turn
+                self._dispatch(endpoint, line)
+                out += [] if endpoint.id is None else [endpoint]
+
+    def _has_room(self, endpoint: Endpoint, out: list[Endpoint]) -> bool:
+        if endpoint in self.failures and sum(other in self.failures for other in out) >= MOST_TO_FAILING:
+            return False
+        return len(out) < MOST_COURIERS
+
+    def _dispatch(self, endpoint: Endpoint, line: _Line) -> None:
+        """What has piled up goes as one message."""
+        line.carried = [line.waiting.popleft()]
+        while line.waiting and sum(len(each.text) + 1 for each in (*line.carried, line.waiting[0])) <= _BODY_CHARS:
+            line.carried.append(line.waiting.popleft())
+        texts = [f"({plural(line.dropped, 'earlier notice')} could not be sent in time.)"] if line.dropped else []
+        kinds = {letter.kind for letter in line.carried}
+        subject = KINDS.get(min(kinds), min(kinds).replace("_", " ")) if len(kinds) == 1 else "several notices"
+        order = {
+            "url": endpoint.url,
+            "uid": endpoint.uid,
+            "title": f"{os.uname().nodename}: {subject}",
+            "body": "\n".join(texts + [letter.text for letter in line.carried]),
+            "type": "info" if kinds <= {JOB_ENDED, TEST} else "warning",
+            "timeout_s": TIMEOUT_S,
+        }
+        line.dropped = 0
+        try:
+            line.pid, line.lifeline = _start_courier(json.dumps(order).encode(), endpoint.uid)
+        except OSError as error:
+            self._settle(endpoint, line, f"no process could be started to send it ({error.strerror})")
+            return
+        line.deadline = time.monotonic() + TIMEOUT_S
+        self._events.watch(line.lifeline, lambda: self._let_go(line))
+
+    def _follow(self, endpoint: Endpoint, line: _Line, pid: int) -> None:
+        is_late = time.monotonic() > line.deadline
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            self._let_go(line)
+            line.pid, code = None, os.waitstatus_to_exitcode(status)
+            otherwise = f"no answer came in {TIMEOUT_S} s" if is_late else courier.FAILURES[courier.FAILED]
+            self._settle(endpoint, line, courier.FAILURES.get(code, otherwise) if code else None)
+        elif is_late:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)  # not reaped yet, so the number is still its own
+            self._events.wake_in(0.5)
+        else:  # its pipe closes a moment before it can be reaped
+            self._events.wake_in(0.02 if line.lifeline is None else line.deadline - time.monotonic())
+
+    def _let_go(self, line: _Line) -> None:
+        if line.lifeline is not None:
+            self._events.forget(line.lifeline)
+            os.close(line.lifeline)
+            line.lifeline = None
+
+    def _settle(self, endpoint: Endpoint, line: _Line, failure: str | None) -> None:
+        for letter in line.carried:
+            letter.is_settled, letter.failure = True, failure
+        self._events.wake_in(0)  # for a `gpu notify test` that waits
+        is_first = self.failures.pop(endpoint, None) is None
+        if failure:
+            self.failures[endpoint] = failure
+            self._on_failure(endpoint, failure, is_first)
+
+
+def _start_courier(order: bytes, uid: int) -> tuple[int, int]:
+    """Its PID and lifeline. The order goes in a file in memory, which neither blocks the daemon nor shows in `ps`."""
+    folders = [folder for folder in (*sys.path, os.path.dirname(gpuvalet.__path__[0])) if os.path.isabs(folder)]
+    argv = [sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", _PROGRAM, *dict.fromkeys(folders)]
+    environment = {"PATH": "/usr/local/bin:/usr/bin:/bin"}
+    if uid == os.geteuid():  # a proxy's address may hold a password
+        environment |= {name: value for name, value in os.environ.items() if name.lower() in _PASSED_ON}
+    with open(os.memfd_create("order"), "w+b", buffering=0) as file:
+        file.write(order)
+        file.seek(0)
+        lifeline, held = os.pipe()
+        actions = [
+            (os.POSIX_SPAWN_DUP2, file.fileno(), 0),
+            (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+            (os.POSIX_SPAWN_DUP2, 1, 2),
+            (os.POSIX_SPAWN_DUP2, held, 3),
+        ]
+        try:
+            pid = os.posix_spawn(
+                argv[0], argv, environment, file_actions=actions, setsid=True, setsigdef=[signal.SIGALRM], setsigmask=[]
+            )
+        except OSError:
+            os.close(lifeline)
+            raise
+        finally:
+            os.close(held)
+    return pid, lifeline

@@ -1,0 +1,94 @@
+"""A user's own notification URLs. The caller names no user, so nobody reaches another's."""
+
+import os
+from collections.abc import Generator
+
+from gpuvalet.daemon.outbox import Endpoint
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.event import Event
+from gpuvalet.model.notice import KINDS, TEST
+from gpuvalet.model.records import Record
+from gpuvalet.model.urls import checked_url, masked_url, scheme_of
+from gpuvalet.store import journal, notices
+from gpuvalet.store.database import transaction
+
+MOST_URLS = 5
+
+
+def listing(call: Call) -> Record:
+    database, failures = call.daemon.ledger.database, call.daemon.notifier.outbox.failures
+    everyones = {own.id for own in notices.urls(database, call.caller.uid) if own.everyone and call.is_admin}
+    urls = [
+        {**_shown(endpoint), "everyone": endpoint.id in (None, *everyones), "failure": failures.get(endpoint)}
+        for endpoint in _endpoints(call)
+    ]
+    return {"urls": urls, "muted": notices.muted_by(database, call.caller.uid)}
+
+
+def add(call: Call) -> Record:
+    database, uid = call.daemon.ledger.database, call.caller.uid
+    url, everyone = checked_url(call.get("url", "")), call.get("everyone", False)
+    if everyone and not call.is_admin:
+        raise Failure("only an admin may have everyone's notices.", "Leave out --everyone.")
+    if sum(own.url != url for own in notices.urls(database, uid)) >= MOST_URLS:
+        raise Failure(f"you have {MOST_URLS} URLs, which is the most.", "`gpu notify remove ID` makes room.")
+    with transaction(database):
+        notices.add_url(database, uid, url, everyone)
+        added = next(endpoint for endpoint in _endpoints(call) if endpoint.url == url)
+        _record(call, "notify_add", added, "for everyone's notices" if everyone else None)
+    return _shown(added)
+
+
+def remove(call: Call) -> Record:
+    endpoint = _named(call)
+    with transaction(call.daemon.ledger.database):
+        notices.remove_url(call.daemon.ledger.database, endpoint.id or 0)
+        _record(call, "notify_remove", endpoint)
+    call.daemon.notifier.outbox.forget(endpoint)
+    return _shown(endpoint)
+
+
+def mute(call: Call) -> Record:
+    kinds = call.words("kinds", 100)
+    if unknown := [kind for kind in kinds if kind not in KINDS]:
+        raise BadInput(f"{unknown[0][:40]!r} is not a kind of notice.", f"They are {', '.join(KINDS)}.")
+    with transaction(call.daemon.ledger.database):
+        notices.set_muted(call.daemon.ledger.database, call.caller.uid, kinds, call.message["do"] == "mute")
+    return listing(call)
+
+
+def test(call: Call) -> Generator[None, None, Record]:
+    """By the same way as any notice, and answered when each has arrived or failed."""
+    endpoints = _endpoints(call) if call.message.get("id") is None else [_named(call)]
+    if not endpoints:
+        raise Failure("you have no URL to test.", "`gpu notify add` adds one.")
+    text = f"This is a test of gpuvalet's notifications, sent by {call.caller.user}."
+    letters = {endpoint: call.daemon.notifier.outbox.post(endpoint, TEST, text) for endpoint in endpoints}
+    while not all(letter.is_settled for letter in letters.values()):
+        yield None
+    return {"urls": [{**_shown(endpoint), "failure": letter.failure} for endpoint, letter in letters.items()]}
+
+
+def _endpoints(call: Call) -> list[Endpoint]:
+    """The caller's own, and for an admin, those of the configuration."""
+    own = [Endpoint(each.url, each.uid, each.id) for each in notices.urls(call.daemon.ledger.database, call.caller.uid)]
+    return own + [Endpoint(url, os.geteuid()) for url in call.daemon.config.notify.urls if call.is_admin]
+
+
+def _named(call: Call) -> Endpoint:
+    url_id = call.whole("id", 0, 1 << 53) or 0
+    for endpoint in _endpoints(call):
+        if endpoint.id == url_id:
+            return endpoint
+    raise Failure(f"you have no URL {url_id}.", "`gpu notify` lists yours.")
+
+
+def _shown(endpoint: Endpoint) -> Record:
+    return {"id": endpoint.id, "url": masked_url(endpoint.url)}
+
+
+def _record(call: Call, action: str, endpoint: Endpoint, reason: str | None = None) -> None:
+    target = f"URL {endpoint.id} ({scheme_of(endpoint.url)})"
+    event = Event(action, reason, call.caller.uid, target=target, owner=endpoint.uid)
+    journal.add_event(call.daemon.ledger.database, call.daemon.clock(), event)

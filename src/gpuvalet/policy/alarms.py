@@ -1,0 +1,77 @@
+"""Which GPUs have just become too hot, too full or lost?
+
+An episode begins above a threshold and ends well below it, so a reading that hovers there is one episode. A reading
+that the driver did not give neither begins nor ends one.
+"""
+
+from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass
+
+from gpuvalet.model.job import Job
+from gpuvalet.model.notice import GPU_LOST, HOT, MEMORY_HIGH, NotifyRules
+from gpuvalet.model.snapshot import Gpu, Snapshot
+from gpuvalet.model.units import format_memory, listed
+from gpuvalet.policy.occupancy import holders
+
+MARGIN_C, MARGIN_PCT = 5, 5
+_MOST_NAMED = 3
+# How the driver's refusals begin for a card that has fallen off the bus. A slow card is only unknown.
+LOST_CAUSES = ("GPU is lost", "GPU needs a reset", "unknown error from the driver")
+
+
+@dataclass(frozen=True)
+class Alarm:
+    episode: str
+    kind: str
+    label: str
+    reason: str
+    uids: tuple[int, ...]  # those whose work is there
+
+
+def review(
+    snapshot: Snapshot, running: Sequence[Job], episodes: Set[str], rules: NotifyRules
+) -> tuple[frozenset[str], list[Alarm]]:
+    """The episodes that are open now, and an alarm for each that has just begun."""
+    now_open, alarms = set(episodes), []
+    for kind, gpu, reason, is_over in _readings(snapshot, rules):
+        # A lost card often does not say its UUID.
+        episode = f"{kind} {gpu.label if kind == GPU_LOST else gpu.uuid}"
+        if is_over:
+            now_open.discard(episode)
+        elif reason and episode not in now_open:
+            now_open.add(episode)
+            alarms.append(Alarm(episode, kind, gpu.label, reason, _users(gpu, running)))
+    return frozenset(now_open), alarms
+
+
+def _readings(snapshot: Snapshot, rules: NotifyRules) -> Iterator[tuple[str, Gpu, str | None, bool]]:
+    """The kind, the GPU, what is wrong with it, and whether all is clearly well."""
+    for gpu in snapshot.gpus:
+        is_lost = (gpu.failure or "").startswith(LOST_CAUSES)
+        yield GPU_LOST, gpu, f"cannot be used: {gpu.failure}" if is_lost else None, not gpu.failure
+        if gpu.uuid and (heat_c := gpu.temperature_c) is not None:
+            reason = f"is at {heat_c} °C, over {rules.temperature_c} °C" if heat_c > rules.temperature_c else None
+            yield HOT, gpu, reason, heat_c <= rules.temperature_c - MARGIN_C
+    for device in snapshot.devices:
+        if device.uuid and not device.failure and device.memory_used_mib is not None and device.memory_total_mib:
+            used_pct = 100 * device.memory_used_mib / device.memory_total_mib
+            reason = _fullness(device, used_pct) if used_pct > rules.memory_pct else None
+            yield MEMORY_HIGH, device, reason, used_pct <= rules.memory_pct - MARGIN_PCT
+
+
+def _fullness(gpu: Gpu, used_pct: float) -> str | None:
+    largest = sorted(holders(gpu), key=lambda process: -(process.memory_mib or 0))
+    if largest and all(process.service for process in largest):  # a model server takes nearly all on purpose
+        return None
+    named = [f"{(each.command or f'PID {each.pid}')[:40]} ({each.user or '?'})" for each in largest[:_MOST_NAMED]]
+    named += [f"{len(largest) - _MOST_NAMED} more"] if len(largest) > _MOST_NAMED else []
+    sizes = f"{format_memory(gpu.memory_used_mib)} of {format_memory(gpu.memory_total_mib)}"
+    return f"has {used_pct:.0f}% of its memory in use, {sizes}" + (f", held by {listed(named)}" if named else "")
+
+
+def _users(gpu: Gpu, running: Sequence[Job]) -> tuple[int, ...]:
+    uids = {process.uid for process in holders(gpu) if process.uid is not None and not process.service}
+    for job in running:
+        if any(grant.index == gpu.index and gpu.mig in (None, grant.mig) for grant in job.grants):
+            uids.add(job.uid)
+    return tuple(sorted(uids))

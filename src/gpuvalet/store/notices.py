@@ -1,0 +1,56 @@
+"""Where each user's notices go, and those that they have yet to read. Writers are called inside a transaction."""
+
+from collections.abc import Iterable
+from sqlite3 import Connection
+from typing import NamedTuple
+
+MOST_UNREAD = 20  # a user
+
+
+class OwnUrl(NamedTuple):
+    id: int
+    uid: int
+    url: str
+    everyone: bool
+
+
+def urls(database: Connection, uid: int | None = None) -> list[OwnUrl]:
+    rows = database.execute("SELECT id, uid, url, everyone FROM urls WHERE ?1 IS NULL OR uid = ?1 ORDER BY id", (uid,))
+    return [OwnUrl(url_id, owner, url, bool(everyone)) for url_id, owner, url, everyone in rows]
+
+
+def add_url(database: Connection, uid: int, url: str, everyone: bool) -> None:
+    changed = database.execute("UPDATE urls SET everyone = ? WHERE uid = ? AND url = ?", (everyone, uid, url))
+    if not changed.rowcount:
+        database.execute("INSERT INTO urls (uid, url, everyone) VALUES (?, ?, ?)", (uid, url, everyone))
+
+
+def remove_url(database: Connection, url_id: int) -> None:
+    database.execute("DELETE FROM urls WHERE id = ?", (url_id,))
+
+
+def muted_by(database: Connection, uid: int) -> list[str]:
+    return [kind for (kind,) in database.execute("SELECT kind FROM muted WHERE uid = ?", (uid,))]
+
+
+def who_muted(database: Connection, kind: str) -> set[int]:
+    return {uid for (uid,) in database.execute("SELECT uid FROM muted WHERE kind = ?", (kind,))}
+
+
+def set_muted(database: Connection, uid: int, kinds: Iterable[str], is_muted: bool) -> None:
+    query = "INSERT OR IGNORE INTO muted VALUES (?, ?)" if is_muted else "DELETE FROM muted WHERE uid = ? AND kind = ?"
+    database.executemany(query, ((uid, kind) for kind in kinds))
+
+
+def add_unread(database: Connection, uid: int, now: float, text: str) -> None:
+    database.execute("INSERT INTO unread (uid, time, text) VALUES (?, ?, ?)", (uid, now, text))
+    oldest = "SELECT id FROM unread WHERE uid = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
+    database.execute(f"DELETE FROM unread WHERE id IN ({oldest})", (uid, MOST_UNREAD))
+
+
+def unread(database: Connection, uid: int) -> list[tuple[float, str]]:
+    return database.execute("SELECT time, text FROM unread WHERE uid = ? ORDER BY id", (uid,)).fetchall()
+
+
+def forget_unread(database: Connection, uid: int) -> None:
+    database.execute("DELETE FROM unread WHERE uid = ?", (uid,))

@@ -1,0 +1,112 @@
+"""The notifier's bounds, with no daemon around it."""
+
+import os
+import time
+from dataclasses import replace
+
+import pytest
+
+from gpuvalet.daemon import job_reporter, outbox
+from gpuvalet.daemon.accounts import Accounts
+from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.job_reporter import JobReporter
+from gpuvalet.daemon.ledger import Change, Ledger
+from gpuvalet.daemon.notifier import Notifier
+from gpuvalet.daemon.outbox import Endpoint, Outbox
+from gpuvalet.model.job import FAILED, Job, Request
+from gpuvalet.model.notice import Notice
+from gpuvalet.runtime.courier import defused
+from gpuvalet.store.database import open_database
+from gpuvalet.store.notices import MOST_UNREAD
+from tests.listeners import Webhook
+from tests.machine import until
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(open_database(str(tmp_path / "state.db")), time.time)
+
+
+def submit(ledger, first, count=1):
+    jobs = [Job(first + n, first, "ana", 1000, "x", Request(), 0.0, token=str(first)) for n in range(count)]
+    ledger.accept(jobs, [None] * count, None, 1000)
+    return jobs
+
+
+def fail(ledger, jobs):
+    ledger.commit([Change(replace(job, state=FAILED, ended=1.0)) for job in jobs])
+
+
+def test_a_sweep_of_5000_is_two_notices_even_across_a_restart(ledger):
+    reporter, jobs, told = JobReporter(ledger), submit(ledger, 1, 5000), []
+    for at in range(0, 5000, 100):
+        reporter = JobReporter(ledger) if at == 2500 else reporter
+        fail(ledger, jobs[at : at + 100])
+        told += reporter.due()
+    assert len(told) == 2 and "job 1 " in told[0].text and "5000 failed" in told[1].text
+
+
+def test_jobs_submitted_in_a_loop_are_gathered_into_a_digest(ledger, monkeypatch):
+    reporter, told = JobReporter(ledger), []
+    for job_id in range(1, 31):
+        fail(ledger, submit(ledger, job_id))
+        told += reporter.due()
+    assert len(told) == job_reporter.BURST and reporter.is_holding_back
+    later = time.monotonic() + job_reporter.INTERVAL_S + 1
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    (digest,) = reporter.due()
+    assert "job 30" in digest.text and "24 other" in digest.text and not reporter.is_holding_back
+
+
+def test_unread_notices_are_bounded_outlive_the_daemon_and_are_handed_over_once(ledger):
+    def started():
+        return Notifier(None, ledger, Accounts(), Events(), time.time)
+
+    for number in range(MOST_UNREAD + 5):
+        started().send(Notice("stopped", f"number {number}", 1000, until_read=True))
+    started().send(Notice("stopped", "in passing", 1000))
+    assert started().take_unread(1001) == ()
+    unread = started().take_unread(1000)
+    assert [text.partition(": number ")[2] for text in unread] == [str(n) for n in range(5, MOST_UNREAD + 5)]
+    assert started().take_unread(1000) == ()
+
+
+def test_a_courier_that_hangs_is_ended_and_the_backlog_is_bounded(monkeypatch):
+    failures = []
+    box = Outbox(Events(), lambda *failure: failures.append(failure))
+    with Webhook() as hook:
+        endpoint = Endpoint(hook.url("/hang"), os.geteuid())
+        letters = [box.post(endpoint, "hot", f"number {n}") for n in range(outbox.MOST_WAITING + 7)]
+        box.step()
+        lines = hook.hears("7 earlier notices", "/hang")
+        assert len(hook.posts) == 1 and len(lines) == 1 + outbox.MOST_WAITING
+        clock = time.monotonic
+        monkeypatch.setattr(time, "monotonic", lambda: clock() + outbox.TIMEOUT_S)
+        until(lambda: box.step() or not box.is_busy)
+    assert all(letter.is_settled and letter.failure for letter in letters)
+    assert failures == [(endpoint, f"no answer came in {outbox.TIMEOUT_S} s", True)]
+
+
+def test_failing_urls_leave_room_for_the_others_and_the_configurations_never_wait(monkeypatch):
+    box, started = Outbox(Events(), lambda *_: None), []
+
+    def dispatch(endpoint, line):
+        line.pid = 1
+        started.append(endpoint.url)
+
+    monkeypatch.setattr(box, "_dispatch", dispatch)
+    for number in range(60):
+        endpoint = Endpoint("failing" if number < 30 else "sound", 1000, number + 1)
+        box.failures |= {endpoint: "dead"} if number < 30 else {}
+        box.post(endpoint, "hot", "text")
+    box.post(Endpoint("configured", 0), "hot", "text")
+    box.step()
+    assert (started.count("failing"), len(started)) == (outbox.MOST_TO_FAILING, outbox.MOST_COURIERS + 1)
+    assert started[-1] == "configured"
+
+
+@pytest.mark.parametrize(
+    "text", ["@everyone", "x@here", "<!channel>", "<@123>", "@ana", "[a](http://b)", "<http://a|b>"]
+)
+def test_others_text_mentions_nobody_and_hides_no_link(text):
+    assert text not in defused(text) and defused(text).replace("\u200b", "") == text
