@@ -20,6 +20,11 @@ PREFIX = "/opt/gpuvalet"
 SYSTEM_UNIT = "/etc/systemd/system/gpuvalet.service"
 COMMANDS = ("/usr/local/bin/gpu", "/usr/local/bin/gpuvalet")
 _UP_S = 20
+_AFTER_ENGINES = "After=docker.service podman-restart.service\n"
+# A user's manager has none of the shell's variables, and services are to be found and started as from the shell.
+_USERS_VARIABLES = (
+    "XDG_STATE_HOME XDG_CONFIG_HOME LD_LIBRARY_PATH PATH DOCKER_HOST DOCKER_CONTEXT CONTAINER_HOST".split()
+)
 
 _UNIT = """\
 [Unit]
@@ -29,7 +34,7 @@ Description=gpuvalet, the queue for this machine's GPUs
 ExecStart={command}
 Restart=on-failure
 RestartSec=1
-# Jobs outlive the daemon, which finds them again when it returns.
+# Jobs, and services that it started by command, outlive the daemon, which finds them again when it returns.
 KillMode=process
 OOMPolicy=continue
 TasksMax=infinity
@@ -61,8 +66,8 @@ def for_everyone(home: Home) -> list[Step]:
     load_config(SYSTEM_CONFIG)
     python = trusted_python()
     unit = _UNIT.format(
-        # Jobs that were queued before a reboot need their users and their folders.
-        after="After=remote-fs.target nss-user-lookup.target nvidia-persistenced.service\n",
+        # Jobs that were queued before a reboot need their users and their folders; services need their engines.
+        after="After=remote-fs.target nss-user-lookup.target nvidia-persistenced.service\n" + _AFTER_ENGINES,
         command=f"{PREFIX}/bin/python -I -m gpuvalet daemon run",
         extra="RuntimeDirectory=gpuvalet\nRuntimeDirectoryPreserve=yes\n",
         target="multi-user.target",
@@ -78,21 +83,25 @@ def for_user(home: Home) -> list[Step]:
     if home.is_system:
         raise Failure("this machine has a shared daemon, which already serves you.")
     _require_systemd("Put `@reboot gpu daemon start` in your crontab instead.")
-    kept = {
-        name: os.environ[name]
-        for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "LD_LIBRARY_PATH")
-        if name in os.environ
-    }
+    kept = {name: os.environ[name] for name in _USERS_VARIABLES if name in os.environ}
     kept |= {HOME_VARIABLE: home.folder} if home.is_chosen else {}
     unit = _UNIT.format(
-        after="",
+        after=_AFTER_ENGINES,
         command=f"{_quoted(sys.executable)} -m gpuvalet daemon run",
         extra="WorkingDirectory=/\n"
         + "".join(f"Environment={_quoted(f'{name}={value}')}\n" for name, value in kept.items()),
         target="default.target",
     )
-    path = f"{xdg('XDG_CONFIG_HOME', '~/.config')}/systemd/user/gpuvalet.service"
-    return [Step("let your services run while you are logged out", _linger), *_unit_steps(path, unit, home, "--user")]
+    linger = Step("let your services run while you are logged out", _linger)
+    return [linger, *_unit_steps(user_unit(), unit, home, "--user")]
+
+
+def user_unit() -> str:
+    return f"{xdg('XDG_CONFIG_HOME', '~/.config')}/systemd/user/gpuvalet.service"
+
+
+def has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
 
 
 def wait_until_up(home: Home) -> None:
@@ -114,7 +123,7 @@ def _unit_steps(path: str, unit: str, running: Home | None, *scope: str) -> list
 
 
 def _require_systemd(otherwise: str) -> None:
-    if not os.path.isdir("/run/systemd/system"):
+    if not has_systemd():
         raise Failure("this machine does not run systemd.", otherwise)
 
 

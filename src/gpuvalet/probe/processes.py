@@ -42,6 +42,7 @@ class Describer:
             argv=[stat.name],
             container=container and container[:12],
             unit=None if container else unit,
+            is_users_own=bool(container or unit) and slice_uid is not None,
         )
         if uid is not None:
             into["user"] = self._users.get(uid) or self._users.setdefault(uid, host.user_name(uid))

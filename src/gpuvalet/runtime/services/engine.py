@@ -16,6 +16,7 @@ SLACK_S = 15  # for the engine to kill what is late, and to clear up
 _START_S = 120
 _UP = ("running", "restarting", "paused", "stopping")
 _SHORT_ID_CHARS = 12
+_ON_LOOPBACK = ("", "0.0.0.0", "127.0.0.1")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Container:
     is_removed_on_stop: bool
     labels: dict[str, str]
     monitor_pid: int | None  # Podman's conmon
+    image: str
+    ports: tuple[int, ...]  # published on the host, and the same after a restart
+    has_host_network: bool
 
     @property
     def is_up(self) -> bool:
@@ -56,6 +60,14 @@ def _container(details: Any) -> Container:
         is_removed_on_stop=bool(details["HostConfig"].get("AutoRemove")),
         labels=details["Config"].get("Labels") or {},
         monitor_pid=details["State"].get("ConmonPid"),
+        image=details["Config"].get("Image") or "",
+        ports=tuple(
+            int(binding["HostPort"])
+            for inner, bindings in (details["HostConfig"].get("PortBindings") or {}).items()
+            for binding in bindings or ()
+            if inner.endswith("/tcp") and binding["HostPort"].isdecimal() and binding["HostIp"] in _ON_LOOPBACK
+        ),
+        has_host_network=details["HostConfig"].get("NetworkMode") == "host",
     )
 
 

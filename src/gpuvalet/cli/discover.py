@@ -1,0 +1,158 @@
+"""`gpu service discover`: turn what holds GPU memory now into configuration."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from gpuvalet.cli.terminal import confirm, say, write, write_json
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.units import listed
+from gpuvalet.settings.home import Home
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.config import Config
+    from gpuvalet.model.snapshot import Snapshot
+    from gpuvalet.policy.discovery import Candidate
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Find the containers and units that hold GPU memory now, and print their configuration."
+    parser.add_argument("--write", action="store_true", help="add it to the configuration, and start the daemon")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("-y", "--yes", action="store_true", help="with --write, also have the daemon start at boot")
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpuvalet.cli.views.discovery import as_json, as_toml
+    from gpuvalet.settings.config_file import load_config
+
+    home = Home()
+    config = load_config(home.config)
+    shared = home.is_system or config.shared
+    if args.write and shared and os.geteuid() != 0:
+        raise Failure("on a shared machine only root declares services.", "Run it with sudo, or without --write.")
+    found = _find(home, config, shared)
+    added = _add(home, found, shared) if args.write else []
+    if args.json:
+        write_json({"schema": 1, "config": home.config, "services": list(map(as_json, found)), "written": added})
+    else:
+        write("\n".join(map(as_toml, found)))
+    usable = [each.name for each in found if each.is_usable]
+    if added:
+        say(f"added {listed(added)} to {home.config}")
+    elif not found:
+        known = f"; {listed(each.name for each in config.services)} declared already" if config.services else ""
+        say(f"found nothing new that holds GPU memory{known}.", "A service is found only while it uses its GPU.")
+    elif not usable:
+        say("nothing here can be declared as it stands.", f"Complete a table above, and add it to {home.config}.")
+    elif not args.write:
+        sudo = "sudo " if shared and os.geteuid() != 0 else ""
+        say(f"`{sudo}gpu service discover --write` adds {listed(usable)} to {home.config}")
+    if args.write and (added or config.services):
+        _keep_daemon(home, shared, yes=args.yes)
+    return 0
+
+
+def _find(home: Home, config: Config, shared: bool) -> list[Candidate]:
+    from gpuvalet.daemon.overview import read_overview
+    from gpuvalet.policy.attribution import attribute, name_services
+    from gpuvalet.policy.discovery import candidates
+    from gpuvalet.probe.host import user_name
+    from gpuvalet.probe.service_roots import roots_of
+    from gpuvalet.runtime.services import survey
+
+    steward = user_name(0 if shared else os.geteuid())
+    snapshot = attribute(_sample(home), read_overview(home).running)
+    snapshot = name_services(snapshot, config.services, roots_of(config.services, snapshot), steward)
+    found = candidates(
+        snapshot, survey.engines_of(snapshot), survey.own_unit(), [each.name for each in config.services]
+    )
+    for candidate in found:
+        _try_out(candidate, steward, as_steward=not shared or os.geteuid() == 0)
+    return found
+
+
+def _sample(home: Home) -> Snapshot:
+    from gpuvalet.probe.sampler import Sampler
+
+    sampler = Sampler(home.simulation)
+    try:
+        sampler.ask()
+        snapshot = sampler.wait()
+    finally:
+        sampler.close()
+    if snapshot.failure:
+        raise Failure(snapshot.failure.text, snapshot.failure.advice)
+    return snapshot
+
+
+def _try_out(candidate: Candidate, steward: str, *, as_steward: bool) -> None:
+    """Fill in what only its manager can tell."""
+    from gpuvalet.cli.views.discovery import as_toml
+    from gpuvalet.model.service import COMMANDS, SYSTEMD
+    from gpuvalet.runtime.services import survey
+    from gpuvalet.settings.config_file import parse_config
+
+    if candidate.manager == SYSTEMD or candidate.owner != steward:
+        candidate.user = candidate.owner
+    if candidate.manager == COMMANDS:
+        candidate.is_usable, candidate.caveat = False, "If it is a service, fill in how to start and stop it."
+        return
+    try:
+        (service,) = parse_config(as_toml(candidate), "").services
+    except BadInput:
+        candidate.is_usable, candidate.caveat = False, "Its name cannot go in the configuration."
+        return
+    if not as_steward:  # what this user may do says nothing of what root may
+        return
+    sighting = survey.look(service)
+    if not sighting.is_up:
+        why = sighting.obstacle or "its manager does not know it by this name"
+        candidate.is_usable, candidate.caveat = False, f"It cannot be steered from here: {why}."
+        return
+    candidate.caveat = sighting.obstacle and f"It will not step aside as it is: {sighting.obstacle}."
+    candidate.ready = survey.ready_url(candidate)
+
+
+def _add(home: Home, found: list[Candidate], shared: bool) -> list[str]:
+    from gpuvalet.cli.views.discovery import as_toml
+    from gpuvalet.daemon.trust import require_trusted
+    from gpuvalet.settings.config_append import append, editing
+    from gpuvalet.settings.config_file import load_config
+
+    if not (usable := [each for each in found if each.is_usable]):
+        return []
+    if shared:
+        require_trusted(home.config)
+    if home.is_chosen:
+        home.create()
+    with editing(home.config):
+        declared = {(each.manager, each.target, each.user) for each in load_config(home.config).services}
+        if new := [each for each in usable if (each.manager, each.target, each.user) not in declared]:
+            append(home.config, "\n".join(map(as_toml, new)))
+    return [each.name for each in new]
+
+
+def _keep_daemon(home: Home, shared: bool, *, yes: bool) -> None:
+    """Only a daemon brings services back, and after a reboot only one that starts by itself."""
+    from gpuvalet.cli.commands import daemon
+    from gpuvalet.daemon import install, launch
+
+    launch.start(home, stay=not home.is_system)
+    if shared or os.path.exists(install.user_unit()):
+        return
+    if not install.has_systemd():
+        say(
+            "this machine has no systemd, which `gpu daemon install --user` needs.",
+            "So that services also return after a reboot, put `@reboot gpu daemon start` in your crontab.",
+        )
+        return
+    try:
+        if not yes:
+            confirm("Start the daemon at boot, so that services also return after a reboot?")
+    except Failure:
+        say("so that services also return after a reboot, run `gpu daemon install --user`")
+        return
+    daemon.run(argparse.Namespace(action="install", user=True, dry_run=False, yes=True))

@@ -1,0 +1,66 @@
+"""Add to config.toml, leaving every byte of what its owner wrote."""
+
+import codecs
+import contextlib
+import fcntl
+import os
+import stat
+from collections.abc import Iterator
+
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.settings.config_file import MAX_BYTES, decode, parse_config
+
+_WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+@contextlib.contextmanager
+def editing(path: str) -> Iterator[None]:
+    """Keeps out a second writer, from the reading of the file to its replacement."""
+    os.makedirs(folder := os.path.dirname(os.path.realpath(path)), exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # NFS does not lock folders
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+def append(path: str, text: str) -> None:
+    path = os.path.realpath(path)  # a link into somebody's dotfiles stays a link
+    try:
+        with open(path, "rb") as file:
+            data, facts = file.read(), os.fstat(file.fileno())
+    except FileNotFoundError:
+        data, facts = b"", None
+    if facts and not os.access(path, os.W_OK):
+        raise Failure(f"{path} is read-only.", "Run this without --write, and add what it prints by hand.")
+    encoding, before = _WIDE.get(data[:2], "utf-8"), decode(data)
+    gap = "" if not before or before.endswith("\n\n") else "\n" if before.endswith("\n") else "\n\n"
+    newline = "\r\n" if "\r\n".encode(encoding) in data else "\n"
+    data += (gap + text).replace("\n", newline).encode(encoding)
+    try:
+        if len(data) > MAX_BYTES:
+            raise BadInput("it would be too large.")
+        parse_config(decode(data), path)
+    except BadInput as error:
+        advice = "Run this without --write, and add what it prints by hand."
+        raise Failure(f"nothing was written, since the result would not do: {error.cause}", advice) from None
+    _replace(path, data, facts)
+
+
+def _replace(path: str, data: bytes, facts: os.stat_result | None) -> None:
+    draft = f"{path}.{os.urandom(4).hex()}.new"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            if facts:
+                with contextlib.suppress(PermissionError):
+                    os.fchown(file.fileno(), facts.st_uid, facts.st_gid)
+                os.fchmod(file.fileno(), stat.S_IMODE(facts.st_mode))
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
