@@ -87,7 +87,7 @@ def test_a_courier_that_hangs_is_ended_and_the_backlog_is_bounded(monkeypatch):
     assert failures == [(endpoint, f"no answer came in {outbox.TIMEOUT_S} s", True)]
 
 
-def test_failing_urls_leave_room_for_the_others_and_the_configurations_never_wait(monkeypatch):
+def test_neither_failing_urls_nor_one_user_take_every_courier(monkeypatch):
     box, started = Outbox(Events(), lambda *_: None), []
 
     def dispatch(endpoint, line):
@@ -96,13 +96,14 @@ def test_failing_urls_leave_room_for_the_others_and_the_configurations_never_wai
 
     monkeypatch.setattr(box, "_dispatch", dispatch)
     for number in range(60):
-        endpoint = Endpoint("failing" if number < 30 else "sound", 1000, number + 1)
-        box.failures |= {endpoint: "dead"} if number < 30 else {}
+        kind = ("failing", "of one user", "sound")[number // 20]
+        endpoint = Endpoint(kind, 999 if kind == "of one user" else 1000 + number, number + 1)
+        box.failures |= {endpoint: "dead"} if kind == "failing" else {}
         box.post(endpoint, "hot", "text")
     box.post(Endpoint("configured", 0), "hot", "text")
     box.step()
     assert (started.count("failing"), len(started)) == (outbox.MOST_TO_FAILING, outbox.MOST_COURIERS + 1)
-    assert started[-1] == "configured"
+    assert (started.count("of one user"), started[-1]) == (outbox.MOST_A_USER, "configured")
 
 
 @pytest.mark.parametrize(

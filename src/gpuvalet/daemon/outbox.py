@@ -21,7 +21,8 @@ from gpuvalet.runtime import courier
 
 TIMEOUT_S = 30
 MOST_WAITING = 50  # for one URL
-MOST_COURIERS, MOST_TO_FAILING = 16, 4  # for users' URLs; the configuration's never wait
+# Couriers at once, for users' URLs. The configuration's never wait.
+MOST_COURIERS, MOST_A_USER, MOST_TO_FAILING = 16, 5, 4
 _BODY_CHARS = 1800  # Discord takes 2,000
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from gpuvalet.runtime.courier import main; main()"
 _PASSED_ON = ("home", "http_proxy", "https_proxy", "all_proxy", "no_proxy", "requests_ca_bundle", "ssl_cert_file")
@@ -95,7 +96,7 @@ class Outbox:
     def _has_room(self, endpoint: Endpoint, out: list[Endpoint]) -> bool:
         if endpoint in self.failures and sum(other in self.failures for other in out) >= MOST_TO_FAILING:
             return False
-        return len(out) < MOST_COURIERS
+        return len(out) < MOST_COURIERS and sum(other.uid == endpoint.uid for other in out) < MOST_A_USER
 
     def _dispatch(self, endpoint: Endpoint, line: _Line) -> None:
         """What has piled up goes as one message."""
