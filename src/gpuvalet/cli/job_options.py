@@ -40,11 +40,23 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ram", type=checked(parse_size), metavar="SIZE", help="host memory to claim and be held to")
     parser.add_argument("--no-wait", action="store_true", help="fail at once if there is no room")
     parser.add_argument("--cpu-fallback", action="store_true", help="run with no GPU if none is to be had now")
+    parser.add_argument("--dry-run", action="store_true", help="only show where it would run, and who would step aside")
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
 
 
 def command_of(args: argparse.Namespace) -> list[str]:
     return list(args.command[1:] if args.command[:1] == ["--"] else args.command)
+
+
+def check_containers(commands: list[list[str]]) -> None:
+    from gpuvalet.model.commands import mentions_engine
+
+    if suspects := list(filter(mentions_engine, commands)):
+        from gpuvalet.cli.terminal import say
+        from gpuvalet.model.container_command import check
+
+        for warning in filter(None, set(map(check, suspects))):
+            say(warning)
 
 
 def new_token() -> str:

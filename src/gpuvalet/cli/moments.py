@@ -15,7 +15,7 @@ def parse_moment(text: str, now: float | None = None) -> float:
     """Local time, unless it has an offset. A time of day alone is the next such time."""
     now = time.time() if now is None else now
     words = text.strip().lower()
-    moment = now if words == "now" else _after(words, now) or _time_of_day(words, now) or _dated(words)
+    moment = now if words == "now" else _after(words, now) or _time_of_day(words, now) or dated(words)
     if moment is None:
         raise BadInput(f"{text!r} is not a time.", _FORMS)
     if not now - _JUST_PAST_S <= moment < _LATEST:
@@ -41,7 +41,7 @@ def _time_of_day(words: str, now: float) -> float | None:
     return moment.timestamp()
 
 
-def _dated(words: str) -> float | None:
+def dated(words: str) -> float | None:
     from datetime import datetime
 
     # Spelt out as the strictest Python wants it.

@@ -3,7 +3,7 @@
 import re
 import time
 
-from gpuvalet.cli.moments import _dated
+from gpuvalet.cli.moments import dated
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.units import parse_duration
 
@@ -24,6 +24,6 @@ def parse_past(text: str, now: float | None = None) -> float:
         then = datetime.fromtimestamp(now).replace(hour=hour, minute=minute, second=second, microsecond=0)
         is_yesterday = found[1] == "yesterday" or (not found[1] and then.timestamp() > now)
         return (then - timedelta(days=is_yesterday)).timestamp()
-    if (moment := _dated(words)) is None:
+    if (moment := dated(words)) is None:
         raise BadInput(f"{text!r} is not a time.", "Write it like 2h, 14:30, yesterday or '2030-01-31 08:00'.")
     return moment

@@ -16,6 +16,7 @@ from gpuvalet.daemon.notifier import Notifier
 from gpuvalet.daemon.observer import Observer
 from gpuvalet.daemon.reclaimer import Reclaimer
 from gpuvalet.daemon.scheduler import Scheduler
+from gpuvalet.daemon.steward import Steward
 from gpuvalet.daemon.supervisor import Supervisor
 from gpuvalet.daemon.trust import require_trusted
 from gpuvalet.model.config import Config
@@ -40,15 +41,16 @@ class Daemon:
         self.observer = Observer(home.simulation, self.ledger, self.accounts, self.events, clock)
         self.notifier = Notifier(home, self.ledger, self.accounts, self.events, clock)
         self.reclaimer = Reclaimer(self.ledger, self.observer, self.notifier, self.accounts, self.events, clock)
+        self.steward = Steward(home, self.ledger, self.observer, self.notifier, self.events, clock, shared=shared)
         self.supervisor = Supervisor(self.files, self.ledger, self.events, clock)
         self.scheduler = Scheduler(
-            self.files, self.ledger, self.observer, self.supervisor, self.accounts, self.events, clock
+            self.files, self.ledger, self.observer, self.supervisor, self.steward, self.accounts, self.events, clock
         )
         self._housekeeping = Housekeeping(home, self.ledger, self.files)
 
     @property
     def has_work(self) -> bool:
-        is_watching = self.config.services or self.config.idle.is_set or self.config.notify.urls
+        is_watching = self.ledger.services or self.config.idle.is_set or self.config.notify.urls
         is_busy = self.reclaimer.is_busy or self.notifier.is_busy
         return bool(self.ledger.running or self.ledger.queued or self.ledger.bookings or is_watching or is_busy)
 
@@ -57,12 +59,16 @@ class Daemon:
         self._reload_config()
         has_sample = False
         with logged_failures():
+            self.steward.declare(self.config)
+        with logged_failures():
             self.observer.ended_meanwhile += self.supervisor.step(self.config)
         with logged_failures():
             self.scheduler.open_gates()
         with logged_failures():
             has_sample = self.observer.collect()
         sample = self.observer.snapshot if has_sample else None
+        with logged_failures():
+            self.steward.step(has_sample=has_sample)
         with logged_failures():
             self.reclaimer.step(self.config, sample)
         serve()
@@ -81,6 +87,7 @@ class Daemon:
 
     def close(self) -> None:
         self.observer.close()
+        self.steward.close()
         with logged_failures():
             self.ledger.checkpoint()
         self.ledger.database.close()

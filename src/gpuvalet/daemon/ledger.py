@@ -1,4 +1,4 @@
-"""The unfinished jobs, in memory and in the database. Every change of a job goes through `commit`.
+"""The unfinished jobs and the services, in memory and in the database. Every change of a job goes through `commit`.
 
 The database is written first. If that fails, nothing in memory has changed and nothing is acted on.
 """
@@ -14,10 +14,12 @@ from sqlite3 import Connection
 from gpuvalet.model.event import Event
 from gpuvalet.model.job import FOREGROUND, QUEUED, RUNNING, TRANSITIONS, Booking, Job
 from gpuvalet.model.records import Record
+from gpuvalet.model.service import Standing
 from gpuvalet.policy.gates import Gates
 from gpuvalet.policy.history import History
 from gpuvalet.policy.queue import Queue
-from gpuvalet.store import bookings, jobs, journal
+from gpuvalet.probe import host
+from gpuvalet.store import bookings, jobs, journal, services
 from gpuvalet.store.database import transaction
 
 
@@ -40,6 +42,7 @@ class Ledger:
         self.queue, self.gates = Queue(), Gates()
         self.paused: bool = journal.fact(database, "paused", False)
         self.bookings: list[Booking] = bookings.not_ended(database, clock())
+        self.services: dict[str, Standing] = services.load(database, host.boot_id())
         past = journal.fact(database, "history", {"as_of": clock()})
         self.history = History(**{field.name: past[field.name] for field in fields(History) if field.name in past})
         self.version = 0  # grows with every change that may let a job start
@@ -136,6 +139,11 @@ class Ledger:
                 journal.add_event(self.database, self._clock(), event)
             for name, value in (facts or {}).items():
                 journal.set_fact(self.database, name, value)
+
+    def set_services(self, standings: Mapping[str, Standing], *events: Event) -> None:
+        self.record(*events, facts=services.as_facts(standings.values(), host.boot_id()))
+        self.services = dict(standings)
+        self.version += 1
 
     def set_paused(self, paused: bool, actor: int) -> None:
         with transaction(self.database):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Generator
 
 from gpuvalet.daemon.accounts import Accounts
 from gpuvalet.daemon.events import Events
 from gpuvalet.daemon.ledger import Ledger
+from gpuvalet.daemon.naming import with_services
 from gpuvalet.model.config import Config
 from gpuvalet.model.event import Event
 from gpuvalet.model.job import Job
@@ -39,15 +41,15 @@ class Observer:
         self._version = -1
         self._metered_s: dict[tuple[int, int], float] = {}
         self._told: set[tuple[int, int]] = set()
+        self.steward = accounts.of(os.geteuid()).user
         self.snapshot: Snapshot | None = None
         # A job that ended after the sample began may have left memory that the sample does not show.
         self.ended_meanwhile: list[Job] = []
 
     def fresh(self) -> Generator[None, None, Snapshot]:
         """For a request: sleeps until a sample that began after this call."""
-        self.want_sample()
-        wanted = self._wanted
-        while self._answered < wanted or self.snapshot is None:
+        wanted = self.want_sample()
+        while not self.has_come(wanted) or self.snapshot is None:
             yield None
         return self.snapshot
 
@@ -60,6 +62,8 @@ class Observer:
         since_last_s, self._answered_at = time.monotonic() - self._answered_at, time.monotonic()
         running = [*self._ledger.running.values(), *self.ended_meanwhile]
         self._answered, self.snapshot = self._asked, attribute(snapshot, running)
+        if self._ledger.services:
+            self.snapshot = with_services(self.snapshot, self._ledger.services.values(), self.steward)
         # Time in which nobody was watching, as while the daemon was down, is charged to nobody.
         self._ledger.history.accrue(self._clock(), gpus_held(self.snapshot, running), since_last_s)
         self._meter(self.snapshot, since_last_s)
@@ -82,8 +86,13 @@ class Observer:
             self._events.watch(fd, lambda: None)
             self._watched_fd = fd
 
-    def want_sample(self) -> None:
+    def want_sample(self) -> int:
+        """Returns its number."""
         self._wanted = self._asked + 1
+        return self._wanted
+
+    def has_come(self, sample: int) -> bool:
+        return self._answered >= sample
 
     def hurry(self) -> None:
         """Sample briskly for the next few seconds: memory is about to come or go."""
@@ -129,7 +138,7 @@ class Observer:
         if time.monotonic() < max(self._hurry_until, self._brisk_until if has_work else 0):
             return min(config.sampling_interval_s, _BRISK_INTERVAL_S)
         # Whoever sets a short interval, or has something to be watched, gets the interval as it is.
-        is_watching = config.idle.is_set or config.services or config.sampling_interval_s < Config.sampling_interval_s
+        is_watching = config.idle.is_set or config.sampling_interval_s < Config.sampling_interval_s
         return (
             config.sampling_interval_s if has_work or is_watching else max(config.sampling_interval_s, _IDLE_INTERVAL_S)
         )

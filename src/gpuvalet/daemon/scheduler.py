@@ -11,13 +11,15 @@ from gpuvalet.daemon.events import Events
 from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Change, Ledger
 from gpuvalet.daemon.observer import Observer
+from gpuvalet.daemon.steward import Steward
 from gpuvalet.daemon.supervisor import Supervisor
 from gpuvalet.model.config import Config
 from gpuvalet.model.job import CANCELLED, FAILED, RUNNING, Job
 from gpuvalet.model.reason import Reason
-from gpuvalet.policy import waiting
-from gpuvalet.policy.actions import Keep, Refuse, Start, Wait
+from gpuvalet.policy import outcome, waiting
+from gpuvalet.policy.actions import Action, Displace, Keep, Refuse, Start, Wait
 from gpuvalet.policy.attribution import attribute
+from gpuvalet.policy.barring import BARRED
 from gpuvalet.policy.forecast import estimate_starts
 from gpuvalet.policy.plan import plan
 from gpuvalet.policy.queue import Lane
@@ -36,12 +38,13 @@ class Scheduler:
         ledger: Ledger,
         observer: Observer,
         supervisor: Supervisor,
+        steward: Steward,
         accounts: Accounts,
         events: Events,
         clock: Callable[[], float],
     ) -> None:
         self._files, self._ledger, self._observer, self._supervisor = files, ledger, observer, supervisor
-        self._accounts, self._events, self._clock = accounts, events, clock
+        self._steward, self._accounts, self._events, self._clock = steward, accounts, events, clock
         self._reasons: dict[Lane, tuple[int, Reason, Reason]] = {}  # its first job, that one's reason, the others'
         self._suspended: set[int] = set()
         self._obstacle: Reason | None = None
@@ -60,6 +63,7 @@ class Scheduler:
             limits={user: self._accounts.of(uid).limits(config) for user, uid in users.items()},
             suspended=self._suspended,
             paused=ledger.paused,
+            services=list(ledger.services.values()),
         )
 
     def open_gates(self) -> None:
@@ -96,11 +100,13 @@ class Scheduler:
         ledger, snapshot, now = self._ledger, self._observer.snapshot, self._clock()
         self.drop_if_abandoned(list(ledger.waiting_in_foreground.values()))
         self._obstacle = waiting.DISK_FULL if ledger.queue and self._files.disk_is_full() else None
+        if self._obstacle:
+            self._steward.bring_back(())
         if snapshot is None or self._obstacle or time.monotonic() < self._supervisor.no_starts_until:
             return
         state = self.state(config)
         state = replace(state, running=[*state.running, *self._observer.ended_meanwhile])
-        actions = plan(snapshot, state, config, now) if state.lanes else []
+        actions = self._confirmed(plan(snapshot, state, config, now)) if state.lanes else []
         self.kept = next((action for action in actions if isinstance(action, Keep)), None)
         self._reasons = {
             lane: (action.job.id, action.reason, waiting.behind(action.job, action.reason))
@@ -110,13 +116,36 @@ class Scheduler:
         starts = [action for action in actions if isinstance(action, Start)]
         refusals = [replace(a.job, state=FAILED, reason=a.reason, ended=now) for a in actions if isinstance(a, Refuse)]
         started = [started_job(start, now) for start in starts]
+        displacements = [action for action in actions if isinstance(action, Displace)]
+        self._steward.follow_plan(starts, displacements)
         ledger.commit([*(Change(job, "start") for job in started), *(Change(job, "refuse") for job in refusals)])
-        self.planned_version = ledger.version
         for start, job in zip(starts, started, strict=True):
             ledger.history.note_start(start, now)
             self._supervisor.launch(job, config)
+        self._preempt(displacements)
+        self._steward.bring_back({name for action in displacements for name in action.displaced})
+        self.planned_version = ledger.version
         if started or refusals:
             self._events.wake_in(0)
+
+    def _confirmed(self, actions: list[Action]) -> list[Action]:
+        """Nothing is stopped or refused on what a service's manager said a while ago."""
+
+        def is_barred(action: Action) -> bool:
+            return isinstance(action, Refuse) and action.reason.code == BARRED
+
+        needs_it = any(is_barred(action) or (isinstance(action, Displace) and action.stops) for action in actions)
+        if not needs_it or self._steward.confirm():
+            return actions
+        kept = [action for action in actions if not is_barred(action)]
+        return [replace(each, stops=(), preempts=()) if isinstance(each, Displace) else each for each in kept]
+
+    def _preempt(self, displacements: list[Displace]) -> None:
+        for action in displacements:
+            for job in filter(None, (self._ledger.running.get(other.id) for other in action.preempts)):
+                if not outcome.is_being_stopped(job):
+                    self._ledger.commit([Change(replace(job, reason=outcome.preempted(action.job)), "preempt")])
+                    self._supervisor.look_at(job.id)
 
     def reason_for(self, job: Job) -> Reason:
         """Why a queued job waits."""

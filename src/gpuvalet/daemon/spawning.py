@@ -14,6 +14,7 @@ from gpuvalet.daemon.events import READABLE, WRITABLE, Events
 from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.log import log
 from gpuvalet.model.config import Config
+from gpuvalet.model.container_command import confined
 from gpuvalet.model.job import Job
 from gpuvalet.model.records import Record
 from gpuvalet.runtime.environment import job_environment
@@ -27,11 +28,15 @@ def order_for(job: Job, argv: list[str], launch: Record, files: JobFiles, config
     """All that a detached keeper is told."""
     notes = [f"attempt {job.retried + 1} of {job.request.retries + 1}"] if job.retried else []
     notes += [f"running on the CPU: {job.reason.text}"] if job.reason else []
+    container = confined(argv, job)
+    notes += [container.note] if container and container.note else []
     return {
         **launch,
         "job": job.id,
         "uid": job.uid,
-        "argv": argv,
+        "argv": container.argv if container else argv,
+        "engine": container and container.engine,
+        "label": job.label,
         "environment": job_environment(job, launch["environment"]),
         "log": files.log(job.id),
         "run_file": files.run_file(job),
@@ -39,6 +44,7 @@ def order_for(job: Job, argv: list[str], launch: Record, files: JobFiles, config
         "preface": "; ".join(notes),
         "time_s": job.request.time_s,
         "grace_s": config.grace_s,
+        "preemption_grace_s": config.preemption_grace_s,
         "cpus": job.request.cpus,
         "ram_mib": job.request.ram_mib,
     }

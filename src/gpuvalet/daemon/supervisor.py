@@ -169,9 +169,11 @@ class Supervisor:
             with logged_failures():
                 self._ledger.commit([Change(stopping, "stop")])
         if watch.kill_at is None:
-            watch.kill_at = time.monotonic() + config.grace_s + keepers_turn_s
+            is_preempted = job.reason is not None and job.reason.code == outcome.PREEMPTED
+            grace_s = config.preemption_grace_s if is_preempted else config.grace_s
+            watch.kill_at = time.monotonic() + grace_s + keepers_turn_s
             if job.keeper and not watch.members:
-                signals.send(job.keeper, signals.STOP_JOB, signal.SIGCONT)
+                signals.send(job.keeper, signals.PREEMPT_JOB if is_preempted else signals.STOP_JOB, signal.SIGCONT)
         if time.monotonic() >= watch.kill_at:
             members = self._members(job, watch)
             others = [member for member in members if member != job.keeper]

@@ -24,6 +24,11 @@ def summarize(argv: Sequence[str]) -> str | None:
     return " ".join(words)
 
 
+def mentions_engine(argv: Sequence[str]) -> bool:
+    """Whether it is worth loading `container_command` for."""
+    return any("docker" in word or "podman" in word for word in argv)
+
+
 def base_name(path: str) -> str:
     return path.replace("\\", "/").rstrip("/").rpartition("/")[2] or path
 

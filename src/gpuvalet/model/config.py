@@ -35,3 +35,7 @@ class Config:
     services: tuple[Service, ...] = ()
     idle: IdleRules = field(default_factory=IdleRules)
     notify: NotifyRules = field(default_factory=NotifyRules)
+
+    @property
+    def preemption_grace_s(self) -> float:
+        return self.grace_s if self.checkpoint_grace_s is None else self.checkpoint_grace_s

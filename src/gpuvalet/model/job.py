@@ -39,6 +39,7 @@ class Request:
     retries: int = 0
     after: tuple[int, ...] = ()
     at: float | None = None
+    preemptible: bool = False
 
     @property
     def shares(self) -> bool:
@@ -110,6 +111,11 @@ class Job:
     def marker(self) -> str:
         """What the job's processes carry in their environment."""
         return f"{self.token}-{self.id}"
+
+    @property
+    def label(self) -> str:
+        """What its container carries. Unlike the marker it is no secret, since it stands in a command line."""
+        return f"{self.id}.{self.attempt}.{self.submitted * 1000:.0f}"
 
     @property
     def title(self) -> str:

@@ -20,6 +20,7 @@ class Overview:
     excluded: tuple[str, ...] = ()
     paused: bool = False
     services: tuple[Standing, ...] = ()
+    steward: str = "root"  # the user who runs the daemon
     idle: tuple[tuple[int, int, float], ...] = ()  # (pid, start ticks, seconds) of each process known to be idle
     notices: tuple[str, ...] = ()  # what happened to the caller's work since they last looked
     daemon_is_down: bool = False
@@ -28,4 +29,5 @@ class Overview:
     @property
     def grants(self) -> list[Grant]:
         held = [grant for job in self.running for grant in job.grants]
+        held += [need for each in self.services if each.is_returning for need in each.needs]
         return [*held, *self.kept, *(grant for booking in self.bookings for grant in booking.grants)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuvalet.model.job import PRIORITIES, Grant
 
@@ -88,11 +88,10 @@ class Standing:
     service: Service
     state: str = UP
     since: float = 0.0
-    sighting: Sighting = Sighting()
+    sighting: Sighting = field(default_factory=Sighting)
     needs: tuple[Grant, ...] = ()  # the most that it has held on each GPU since it last started
     processes: tuple[tuple[int, int], ...] = ()  # (pid, start ticks) of its GPU processes when it was told to stop
     strangers: tuple[tuple[int, int], ...] = ()  # those that outlived a trial stop, and so are not its own
-    boot_id: str | None = None  # of those processes
     jobs: tuple[int, ...] = ()  # for which it stepped aside
     down_since: float | None = None
     asleep: bool = False
@@ -110,6 +109,11 @@ class Standing:
         return self.service.name
 
     @property
+    def is_returning(self) -> bool:
+        """Whether its room is held for it."""
+        return self.state in (DOZING, STOPPING, ASIDE, STARTING) and not self.stays_down
+
+    @property
     def is_away(self) -> bool:
-        """Whether the daemon has yet to bring it back."""
+        """Whether the daemon has yet to do something about it."""
         return self.state in (DOZING, STOPPING, ASIDE, STARTING) or (self.state == STOPPED and self.due is not None)

@@ -29,10 +29,12 @@ class Process:
     container: str | None = None
     compose: str | None = None  # PROJECT/SERVICE
     unit: str | None = None
+    is_users_own: bool = False  # its unit or container is run by its user's own manager, not the system's
     notebook: str | None = None
     ram_bytes: int | None = None
     lineage: tuple[tuple[int, int], ...] = ()  # (pid, start ticks) of itself, its parent, and so on up
     job_marker: str | None = None
+    job_label: str | None = None  # of its container
     job: int | None = None
     service: str | None = None
     cpu_s: float | None = None  # used so far, with the processes that work for it

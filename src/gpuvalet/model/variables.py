@@ -2,3 +2,4 @@
 
 JOB_ID = "GPUVALET_JOB_ID"
 JOB_MARKER = "GPUVALET_JOB_MARKER"
+JOB_LABEL = "gpuvalet.job"  # on its container

@@ -13,6 +13,18 @@ class Start:
     reason: Reason | None = None  # why it gets no GPU though it asked for one
     overdue: bool = False  # it went first for having waited so long
     backfill: bool = False  # it passed a job that holds a reservation
+    displaced: tuple[str, ...] = ()  # the services that stay aside until it has ended
+
+
+@dataclass(frozen=True)
+class Displace:
+    """Room is made for a job on these GPUs. A later plan starts it, once the driver shows the memory gone."""
+
+    job: Job
+    grants: tuple[Grant, ...]
+    displaced: tuple[str, ...]  # the services that go or stay aside
+    stops: tuple[str, ...]  # those of them that have yet to be told
+    preempts: tuple[Job, ...]  # likewise
 
 
 @dataclass(frozen=True)
@@ -38,4 +50,4 @@ class Keep:
     until: float
 
 
-Action = Start | Wait | Refuse | Keep
+Action = Start | Displace | Wait | Refuse | Keep

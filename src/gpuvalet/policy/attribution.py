@@ -1,9 +1,10 @@
-"""Which job does a process belong to?"""
+"""Which job or service does a process belong to?"""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from gpuvalet.model.job import RUNNING, Job
+from gpuvalet.model.service import COMMANDS, COMPOSE, SYSTEMD, Service
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
 
 
@@ -15,17 +16,51 @@ def attribute(snapshot: Snapshot, jobs: Sequence[Job]) -> Snapshot:
     by_root = {(root.pid, root.start_ticks): job.id for job in running for root in (job.keeper, job.leader) if root}
     by_marker = {job.marker: job.id for job in running if job.token}
 
+    by_label = {job.label: job.id for job in running}
+
     def process_with_job(process: Process) -> Process:
         # The nearest root wins. The marker finds those who lost their line when the keeper was killed.
         found = next((by_root[member] for member in process.lineage if member in by_root), None)
-        job = found or by_marker.get(process.job_marker or "")
+        job = found or by_marker.get(process.job_marker or "") or by_label.get(process.job_label or "")
         return replace(process, job=job) if job else process
 
-    def gpu_with_jobs(gpu: Gpu) -> Gpu:
+    return with_processes(snapshot, process_with_job)
+
+
+def name_services(
+    snapshot: Snapshot, services: Sequence[Service], roots: Mapping[str, Collection[tuple[int, int]]], steward: str
+) -> Snapshot:
+    """The snapshot with `service` set. A job's process is never a service's.
+
+    `roots` are processes known to be a service's, and `steward` is the user who runs the daemon.
+    """
+    by_root = {root: name for name, processes in roots.items() for root in processes}
+
+    def process_with_service(process: Process) -> Process:
+        name = next((service.name for service in services if _is_managed_as(process, service, steward)), None)
+        name = name or next((by_root[member] for member in process.lineage if member in by_root), None)
+        return replace(process, service=name) if name and not process.job else process
+
+    return with_processes(snapshot, process_with_service) if services else snapshot
+
+
+def with_processes(snapshot: Snapshot, change: Callable[[Process], Process]) -> Snapshot:
+    def changed(gpu: Gpu) -> Gpu:
         return replace(
             gpu,
-            processes=gpu.processes and tuple(map(process_with_job, gpu.processes)),
-            instances=gpu.instances and tuple(map(gpu_with_jobs, gpu.instances)),
+            processes=gpu.processes and tuple(map(change, gpu.processes)),
+            instances=gpu.instances and tuple(map(changed, gpu.instances)),
         )
 
-    return replace(snapshot, gpus=tuple(map(gpu_with_jobs, snapshot.gpus)))
+    return replace(snapshot, gpus=tuple(map(changed, snapshot.gpus)))
+
+
+def _is_managed_as(process: Process, service: Service, steward: str) -> bool:
+    """Anybody can give a container or unit of their own the same name, so its owner has to be the service's too."""
+    if service.manager == COMMANDS or (process.is_users_own and process.user != (service.user or steward)):
+        return False
+    if service.manager == SYSTEMD:
+        return process.unit == service.target
+    if service.manager == COMPOSE:
+        return process.compose is not None and service.target in (process.compose, process.compose.partition("/")[2])
+    return process.container == service.target

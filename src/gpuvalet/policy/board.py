@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 
 from gpuvalet.model.config import Config
 from gpuvalet.model.job import Booking, Grant, Job, Request
+from gpuvalet.model.service import Standing
 from gpuvalet.model.snapshot import Gpu, Snapshot
 from gpuvalet.policy import occupancy
+from gpuvalet.policy.holdings import holdings
+from gpuvalet.policy.residents import Resident, held_mib, residents_of
 
 _RESIDUE_MIB = 32  # an empty card shows a few MiB, and 100% must still fit
 _LEAST_CPU_SLOTS = 8
@@ -24,10 +27,11 @@ class Room:
     closed: str | None  # why no job may be put here
     capacity_mib: int | None  # all but the driver's reserve
     available_mib: int
-    has_outsiders: bool  # work that is no job's, with no known end
+    has_outsiders: bool  # work that is no job's and no service's, with no known end
     has_desktop: bool
     tenants: tuple[tuple[Job, Grant], ...]
     bookings: Sequence[Booking]
+    residents: tuple[Resident, ...] = ()
 
     @property
     def most_mib(self) -> int:
@@ -52,7 +56,7 @@ class Room:
         if self.closed:
             return False
         if not request.shares or self.device.compute_mode == "exclusive":
-            if self.has_outsiders or self.tenants:
+            if self.has_outsiders or self.tenants or self.residents:
                 return False
         elif any(grant.memory_mib is None for _, grant in self.tenants):
             return False
@@ -73,6 +77,26 @@ class Room:
     def used_by(self, job: Job) -> int:
         return sum(process.memory_mib or 0 for process in self.device.processes or () if process.job == job.id)
 
+    def add(self, job: Job, grant: Grant) -> None:
+        self.rearrange((*self.tenants, (job, grant)), self.residents, -(grant.memory_mib or 0))
+
+    def remove(self, job_id: int) -> None:
+        for job, grant in self.tenants:
+            if job.id == job_id:
+                others = tuple(pair for pair in self.tenants if pair[0].id != job_id)
+                self.rearrange(others, self.residents, max(grant.memory_mib or 0, self.used_by(job)))
+                # Memory that cannot be traced, as in a container, is taken to go with the last tenant.
+                if not self.tenants and not self.has_outsiders:
+                    taken_mib = sum(resident.used_mib + resident.held_mib for resident in self.residents)
+                    self.available_mib = max(self.available_mib, _empty_mib(self) - taken_mib)
+
+    def rearrange(
+        self, tenants: tuple[tuple[Job, Grant], ...], residents: tuple[Resident, ...], freed_mib: int
+    ) -> None:
+        if self.residents or residents:
+            freed_mib += held_mib(self.residents, self.tenants) - held_mib(residents, tenants)
+        self.tenants, self.residents, self.available_mib = tenants, residents, self.available_mib + freed_mib
+
 
 class Board:
     """A planner's scratch copy; `place` and `remove` change it and nothing else."""
@@ -82,11 +106,22 @@ class Board:
         self.free_cpus, self.free_ram_mib = cpus, ram_mib
 
     @classmethod
-    def of(cls, snapshot: Snapshot, config: Config, running: Iterable[Job], bookings: Sequence[Booking]) -> Board:
-        """The snapshot's processes must already be attributed to their jobs."""
+    def of(
+        cls,
+        snapshot: Snapshot,
+        config: Config,
+        running: Iterable[Job],
+        bookings: Sequence[Booking],
+        services: Sequence[Standing] = (),
+    ) -> Board:
+        """The snapshot's processes must already be attributed to their jobs and services."""
         running = list(running)
         cards = {gpu.index: gpu for gpu in snapshot.gpus}
-        rooms = [_room(device, cards[device.index], config, running, bookings) for device in snapshot.devices]
+        held = holdings(snapshot, services, running)
+        rooms = [
+            _room(device, cards[device.index], config, running, bookings, tuple(residents_of(device, services, held)))
+            for device in snapshot.devices
+        ]
         board = cls(rooms, snapshot.cpus or math.inf, snapshot.ram_mib or math.inf)
         for job in running:
             board._take_host(job, 1)
@@ -116,20 +151,13 @@ class Board:
         for room in self.rooms:
             for grant in job.grants:
                 if grant.is_on(room.device):
-                    room.tenants += ((job, grant),)
-                    room.available_mib -= grant.memory_mib or 0
+                    room.add(job, grant)
 
     def remove(self, job: Job) -> None:
         """As it will be once the job has ended."""
         self._take_host(job, -1)
         for room in self.rooms:
-            for tenant, grant in room.tenants:
-                if tenant.id == job.id:
-                    room.tenants = tuple(pair for pair in room.tenants if pair[0].id != job.id)
-                    room.available_mib += max(grant.memory_mib or 0, room.used_by(job))
-                    # Memory that cannot be traced, as in a container, is taken to go with the last tenant.
-                    if not room.tenants and not room.has_outsiders:
-                        room.available_mib = max(room.available_mib, _empty_mib(room))
+            room.remove(job.id)
 
     def _take_host(self, job: Job, times: int) -> None:
         request = job.request if job.grants else without_gpus(job.request)
@@ -142,11 +170,22 @@ def without_gpus(request: Request) -> Request:
     return replace(request, gpus=0, gpu_ids=())
 
 
-def _room(device: Gpu, card: Gpu, config: Config, running: Sequence[Job], bookings: Sequence[Booking]) -> Room:
+def _room(
+    device: Gpu,
+    card: Gpu,
+    config: Config,
+    running: Sequence[Job],
+    bookings: Sequence[Booking],
+    residents: tuple[Resident, ...],
+) -> Room:
     tenants = tuple((job, grant) for job in running for grant in job.grants if grant.is_on(device))
     own = {job.id for job, _ in tenants}
-    strangers = [process for process in occupancy.holders(device) if process.job not in own]
-    untraced = any(process.hidden or process.container for process in strangers) or occupancy.unexplained_mib(device)
+    resident_pids = {process.pid for resident in residents for process in resident.holding.processes}
+    strangers = [
+        process for process in occupancy.holders(device) if process.job not in own and process.pid not in resident_pids
+    ]
+    unexplained_mib = occupancy.unexplained_mib(device) - sum(each.holding.untraced_mib for each in residents)
+    untraced = any(process.hidden or process.container for process in strangers) or unexplained_mib
     traced = any(not (process.hidden or process.container) for process in strangers)
     room = Room(
         device=device,
@@ -159,6 +198,7 @@ def _room(device: Gpu, card: Gpu, config: Config, running: Sequence[Job], bookin
         tenants=tenants,
         bookings=[booking for booking in bookings if booking.covers(device) or booking.covers(card)],
     )
+    room.rearrange(tenants, residents, 0)
     for job, grant in tenants:  # a claim counts from the grant, before the job allocates
         room.available_mib -= max((grant.memory_mib or 0) - room.used_by(job), 0)
     return room

@@ -58,4 +58,8 @@ def intruders(snapshot: Snapshot, bookings: Sequence[Booking], now: float) -> It
     for booking in bookings:
         for device in snapshot.devices:
             if booking.start <= now < booking.end and booking.covers(device):
-                yield from ((booking, device, each) for each in occupancy.holders(device) if each.user != booking.user)
+                yield from (
+                    (booking, device, each)
+                    for each in occupancy.holders(device)
+                    if each.user != booking.user and not each.service
+                )

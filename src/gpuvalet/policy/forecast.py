@@ -5,13 +5,13 @@ from __future__ import annotations
 import heapq
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from gpuvalet.model.config import Config
 from gpuvalet.model.job import RUNNING, Job
-from gpuvalet.model.snapshot import Gpu, Snapshot
-from gpuvalet.policy.actions import Refuse, Start
+from gpuvalet.model.snapshot import Gpu, Process, Snapshot
+from gpuvalet.policy.actions import Displace, Refuse, Start
 from gpuvalet.policy.history import gpus_held
 from gpuvalet.policy.plan import MAX_STARTS, plan
 from gpuvalet.policy.queue import Queue
@@ -68,9 +68,10 @@ def play(
     while (queue or coming) and most_plans > 0:
         history.accrue(now, gpus_held(snapshot, running.values()))
         while ends and ends[0][0] <= now:
-            ended = running.pop(heapq.heappop(ends)[1])
+            if not (ended := running.pop(heapq.heappop(ends)[1], None)):
+                continue  # it was preempted
             history.note_end(replace(ended, ended=now))  # not as done: a forecast must not learn from itself
-            snapshot = _without(snapshot, ended)
+            snapshot = _without(snapshot, {ended.id})
         while coming and (coming[0].ready or 0) <= now:
             queue.add(coming.popleft())
         then = replace(state, lanes=queue.lanes(), running=list(running.values()), history=history)
@@ -84,7 +85,11 @@ def play(
                 job = running[action.job.id] = replace(action.job, state=RUNNING, started=now, grants=action.grants)
                 expect_end(job)
                 yield job
-        if sum(isinstance(action, Start) for action in actions) < MAX_STARTS:
+        if gone := {who for action in actions if isinstance(action, Displace) for who in _leaving(action)}:
+            # They are taken to go at once, and nothing is foreseen of their return.
+            snapshot, running = _without(snapshot, gone), {key: job for key, job in running.items() if key not in gone}
+            state = replace(state, services=[each for each in state.services if each.name not in gone])
+        elif sum(isinstance(action, Start) for action in actions) < MAX_STARTS:
             moments = [moment for moment in changes if moment > now][:1] + [end for end, _ in ends[:1]]
             moments += [coming[0].ready or now] if coming else []
             if not moments:
@@ -92,20 +97,29 @@ def play(
             now = min(moments)
 
 
-def _without(snapshot: Snapshot, job: Job) -> Snapshot:
+def _leaving(action: Displace) -> tuple[str | int, ...]:
+    return *action.displaced, *(job.id for job in action.preempts)
+
+
+def _without(snapshot: Snapshot, gone: Collection[str | int]) -> Snapshot:
+    """Without the processes of these jobs and services."""
+
+    def is_gone(process: Process) -> bool:
+        return process.job in gone or process.service in gone
+
     def freed(gpu: Gpu) -> Gpu:
         if gpu.instances:  # the card's own figures need privileges, and no plan reads them
             return replace(gpu, instances=tuple(map(freed, gpu.instances)))
-        mib = sum(process.memory_mib or 0 for process in gpu.processes or () if process.job == job.id)
+        mib = sum(process.memory_mib or 0 for process in gpu.processes or () if is_gone(process))
         if gpu.processes is None or gpu.memory_used_mib is None or gpu.memory_free_mib is None:
             return gpu
         return replace(
             gpu,
-            processes=tuple(process for process in gpu.processes if process.job != job.id),
+            processes=tuple(process for process in gpu.processes if not is_gone(process)),
             memory_used_mib=gpu.memory_used_mib - mib,
             memory_free_mib=gpu.memory_free_mib + mib,
         )
 
-    if not any(process.job == job.id for device in snapshot.devices for process in device.processes or ()):
+    if not any(is_gone(process) for device in snapshot.devices for process in device.processes or ()):
         return snapshot
     return replace(snapshot, gpus=tuple(map(freed, snapshot.gpus)))

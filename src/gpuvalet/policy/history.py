@@ -86,7 +86,7 @@ def gpus_held(snapshot: Snapshot, running: Iterable[Job]) -> dict[str, float]:
     for device in devices:
         outside: Counter[str] = Counter()
         for process in holders(device):
-            if process.job is None and process.user:
+            if process.job is None and process.service is None and process.user:
                 outside[process.user] += process.memory_mib or 1
         # With no job beside them, outside processes keep the whole GPU from the queue.
         whole = device.memory_total_mib if (device.index, device.mig) in granted else outside.total()

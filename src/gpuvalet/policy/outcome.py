@@ -7,7 +7,7 @@ from gpuvalet.model.reason import Reason
 from gpuvalet.model.run_record import CANNOT_START, EXITED, TERMINATED, TIME_LIMIT, RunRecord
 from gpuvalet.model.units import format_exact_duration, format_memory
 
-CANCELLING = "cancelled"
+CANCELLING, PREEMPTED = "cancelled", "preempted"
 MAX_FALSE_STARTS = 10
 
 
@@ -16,8 +16,12 @@ def time_is_up(job: Job) -> Reason:
     return Reason(TIME_LIMIT, text, "Ask for more with --time.")
 
 
+def preempted(by: Job) -> Reason:
+    return Reason(PREEMPTED, f"stepped aside for job {by.id}, which has a higher priority")
+
+
 def is_being_stopped(job: Job) -> bool:
-    return job.reason is not None and job.reason.code in (CANCELLING, TIME_LIMIT)
+    return job.reason is not None and job.reason.code in (CANCELLING, TIME_LIMIT, PREEMPTED)
 
 
 def conclude(
@@ -25,6 +29,8 @@ def conclude(
 ) -> Job:
     """A job that `went_on` without its keeper may have succeeded, so it is not retried."""
     state, reason = _verdict(job, record, rebooted, out_of_ram)
+    if job.reason and job.reason.code == PREEMPTED and state != DONE and record.how != TIME_LIMIT:
+        return _back_in_queue(job)  # in its old place, and with all its retries
     may_have_succeeded = went_on and record.exit_code is None and not is_being_stopped(job)
     if state == FAILED and job.retried < job.request.retries and not may_have_succeeded:
         return replace(_back_in_queue(job), ready=now, retried=job.retried + 1, reason=reason)

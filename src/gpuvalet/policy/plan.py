@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gpuvalet.model.config import Config
@@ -11,8 +11,10 @@ from gpuvalet.model.job import Grant, Job, Request
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.policy import waiting
-from gpuvalet.policy.actions import Action, Keep, Refuse, Start, Wait
+from gpuvalet.policy.actions import Action, Displace, Keep, Refuse, Start, Wait
+from gpuvalet.policy.barring import barred
 from gpuvalet.policy.board import Board, Room, without_gpus
+from gpuvalet.policy.displacement import Move, apply_moves, board_after, fewest_for, moves_on
 from gpuvalet.policy.history import gpus_held
 from gpuvalet.policy.order import Order
 from gpuvalet.policy.placement import choose
@@ -24,10 +26,10 @@ MAX_STARTS = 64  # in one plan; whoever applies it plans again
 
 
 def plan(snapshot: Snapshot, state: State, config: Config, now: float, *, explain: bool = True) -> list[Action]:
-    """Which jobs start, where, and why each of the rest waits.
+    """Which jobs start, where, who steps aside for them, and why each of the rest waits.
 
-    The snapshot's processes must be attributed to their jobs. Without `explain` the Wait actions are left out,
-    and nothing else changes.
+    The snapshot's processes must be attributed to their jobs and services. Without `explain` the Wait actions are
+    left out, and nothing else changes.
     """
     return _Round(snapshot, state, config, now, explain).play()
 
@@ -38,7 +40,10 @@ class _Round:
     def __init__(self, snapshot: Snapshot, state: State, config: Config, now: float, explain: bool) -> None:
         self._snapshot, self._state, self._now, self._explain = snapshot, state, now, explain
         bookings = [booking for booking in state.bookings if booking.end > now]
-        self._board = Board.of(snapshot, config, state.running, bookings)
+        self._board = Board.of(snapshot, config, state.running, bookings, state.services)
+        has_services = any(room.residents for room in self._board.rooms)
+        self._has_movers = has_services or any(job.request.preemptible for job in state.running)
+        self._being_cleared: set[Room] = set()  # their memory is not there yet, whatever the board says
         held = gpus_held(snapshot, state.running)
         self._order = Order(state.lanes, state.history, held, config.default_estimate_s, now)
         self._running = list(state.running)
@@ -47,6 +52,7 @@ class _Round:
         self._actions: list[Action] = []
         # Many lanes ask for the same, so these answers are kept by kind of request.
         self._with_room: dict[object, list[Room]] = {}
+        self._with_moves: dict[object, dict[Room, list[Move]]] = {}
         self._unreservable: set[object] = set()
 
     def play(self) -> list[Action]:
@@ -67,53 +73,82 @@ class _Round:
         """Take jobs from `fronts` until one starts, since that changes the shares and the order with them."""
         for lane in sorted(fronts, key=lambda lane: self._order.rank(lane, fronts[lane])):
             job = fronts.pop(lane)
-            if start := self._find_start(job):
-                self._apply(lane, start)
+            if way := self._find_way(job):
+                self._apply(lane, job, *way)
                 return lane
             self._turn_away(job)
         return None
 
     # Starting
 
-    def _find_start(self, job: Job) -> Start | None:
+    def _find_way(self, job: Job) -> tuple[tuple[Grant, ...], list[Move]] | None:
+        """Where it goes, and who steps aside. A free GPU beats a displacement, and that beats the CPU."""
         if self._state.paused:
             return None
-        grants, reason = self._find_grants(job), None
-        if grants is None:
-            if not (job.request.cpu_fallback and self._host_has_room(job, without_gpus(job.request))):
-                return None
-            grants, reason = (), waiting.fell_back(self._why_not(job))
-        return Start(job, grants, reason, self._order.is_overdue(job), backfill=self._reservation is not None)
+        rooms, request = self._rooms_for(job), job.request
+        if len(rooms) >= request.gpus and self._host_has_room(job, request):
+            grants = self._choose(job, rooms, self._being_cleared.__contains__)
+            if grants is not None:
+                return grants, []
+        if self._has_movers and (way := self._find_moves(job)):
+            return way
+        return ((), []) if request.cpu_fallback and self._host_has_room(job, without_gpus(request)) else None
 
-    def _find_grants(self, job: Job) -> tuple[Grant, ...] | None:
-        request, rooms = job.request, self._rooms_for(job)
-        if len(rooms) < request.gpus or not self._host_has_room(job, request):
+    def _find_moves(self, job: Job) -> tuple[tuple[Grant, ...], list[Move]] | None:
+        request, moves = job.request, self._moves_for(job)
+        grants = self._choose(job, list(moves), lambda room: sum(move.harm for move in moves[room]))
+        rooms = self._rooms_under(grants or ())
+        needed = fewest_for(rooms, request, (move for room in rooms for move in moves[room]))
+        if not grants or not needed or not self._host_has_room(job, request, board_after(self._board, needed)):
             return None
+        return grants, needed
 
+    def _choose(self, job: Job, rooms: list[Room], harm: Callable[[Room], int]) -> tuple[Grant, ...] | None:
         def cost(room: Room) -> int:
-            """First a GPU that the user has booked, last one that somebody has booked for later."""
-            return -1 if room.is_booked_by(job.user, self._now) else bool(room.bookings)
+            """After the harm: first a GPU that the user has booked, last one that somebody has booked for later."""
+            return 3 * harm(room) + (-1 if room.is_booked_by(job.user, self._now) else bool(room.bookings))
 
         rooms = [room for room in rooms if not self._obstacle(job, room)]
-        if (spare := self._spare_gpus(job)) < request.gpus:
+        if (spare := self._spare_gpus(job)) < job.request.gpus:
             further = sorted((room for room in rooms if not room.is_held_by(job.user)), key=cost)
             rooms = [room for room in rooms if room.is_held_by(job.user)] + further[: int(spare)]
-        return choose(request, rooms, self._snapshot.distances, cost)
+        return choose(job.request, rooms, self._snapshot.distances, cost)
 
-    def _apply(self, lane: Lane, start: Start) -> None:
-        job = replace(start.job, grants=start.grants)
+    def _apply(self, lane: Lane, job: Job, grants: tuple[Grant, ...], moves: list[Move]) -> None:
+        self._actions += self._start_or_displace(job, grants, moves)
+        job = replace(job, grants=grants)
         if reservation := self._reservation_against(job):
             reservation.then.place(job)
+        if moves:
+            apply_moves(self._board, moves, job)
+            self._running = [other for other in self._running if all(move.who != other.id for move in moves)]
         self._board.place(job)
         self._running.append(job)
         self._with_room.clear()
-        self._order.note_start(lane, job, len(job.grants))
-        self._actions.append(start)
+        self._with_moves.clear()
+        self._order.note_start(lane, job, len(grants))
+
+    def _start_or_displace(self, job: Job, grants: tuple[Grant, ...], moves: list[Move]) -> list[Action]:
+        displaced = tuple(dict.fromkeys(move.who for move in moves if isinstance(move.who, str)))
+        leaving = [move.who for move in moves if move.stops]
+        if not leaving and not (self._being_cleared and self._being_cleared.intersection(self._rooms_under(grants))):
+            reason = waiting.fell_back(self._why_not(job)) if job.request.gpus and not grants else None
+            return [Start(job, grants, reason, self._order.is_overdue(job), self._reservation is not None, displaced)]
+        for room in self._board.rooms:
+            if any(each.name in leaving for each in room.residents) or any(t.id in leaving for t, _ in room.tenants):
+                self._being_cleared.add(room)
+        new = [move.who for move in moves if move.is_new]
+        stops = tuple(name for name in displaced if name in new)
+        preempts = tuple(other for other in self._state.running if other.id in new)
+        told = [Wait(job, waiting.for_room(leaving))] if self._explain else []
+        return [Displace(job, grants, displaced, stops, preempts), *told]
 
     # Not starting
 
     def _turn_away(self, job: Job) -> None:
-        if not job.request.wait:
+        if reason := self._barred(job):
+            self._actions.append(Refuse(job, reason))
+        elif not job.request.wait:
             self._actions.append(Refuse(job, waiting.gave_up(self._why_not(job))))
         elif self._parent_fills_the_limit(job):
             self._actions.append(Refuse(job, waiting.limit_held_by_parent(job, self._most_gpus(job.user))))
@@ -126,12 +161,24 @@ class _Round:
             elif self._reservation is None and not self._state.paused:
                 self._reserve(job)
 
+    def _barred(self, job: Job) -> Reason | None:
+        """Not while a manager cannot be asked: that may pass, and a queue must not be lost to it."""
+        residents = [resident for room in self._board.rooms for resident in room.residents]
+        if not residents or any(resident.standing.sighting.is_up is None for resident in residents):
+            return None
+        limits = self._state.limits.get(job.user)
+        return barred(job.request, self._board, limits.priority if limits else None)
+
     def _reserve(self, job: Job) -> None:
-        kind = (*_kind(job), job.request.cpus, job.request.ram_mib, job.inside)
+        kind = (*_kind(job), job.request.cpus, job.request.ram_mib, job.inside, job.request.priority)
         if kind in self._unreservable:
             return
-        distances = self._snapshot.distances
-        self._reservation = reserve(job, self._board, self._running, distances, self._order.duration_s, self._now)
+        board, running, distances = self._board, self._running, self._snapshot.distances
+        if self._has_movers:  # they stay until the rest of its room is there
+            moves = {move for room in board.rooms for move in moves_on(room, job, self._now)}
+            board = board_after(board, moves)
+            running = [other for other in running if all(move.who != other.id for move in moves)]
+        self._reservation = reserve(job, board, running, distances, self._order.duration_s, self._now)
         if self._reservation:
             self._actions.append(Keep(job, self._reservation.grants, self._reservation.start))
         else:
@@ -161,6 +208,21 @@ class _Round:
             ]
         return self._with_room[kind]
 
+    def _moves_for(self, job: Job) -> dict[Room, list[Move]]:
+        """Those with room once others have stepped aside, and who would have to."""
+        kind, request = (*_kind(job), job.request.priority, job.inside), job.request
+        if kind not in self._with_moves:
+            self._with_moves[kind] = {
+                room: moves
+                for room in self._board.rooms
+                if room.suits(request)
+                and (moves := fewest_for([room], request, moves_on(room, job, self._now))) is not None
+            }
+        return self._with_moves[kind]
+
+    def _rooms_under(self, grants: tuple[Grant, ...]) -> list[Room]:
+        return [room for room in self._board.rooms if any(grant.is_on(room.device) for grant in grants)]
+
     def _obstacle(self, job: Job, room: Room) -> str | None:
         """What keeps a job from a GPU that has room for it now."""
         if booking := room.booking_against(job.user, self._now, self._expected_end(job)):
@@ -173,9 +235,11 @@ class _Round:
             return f"kept for job {reservation.job.id}, which goes first"
         return None
 
-    def _host_has_room(self, job: Job, request: Request) -> bool:
+    def _host_has_room(self, job: Job, request: Request, board: Board | None = None) -> bool:
         reservation = self._reservation_against(job)
-        return self._board.host_has_room(request) and (not reservation or reservation.then.host_has_room(request))
+        return (board or self._board).host_has_room(request) and (
+            not reservation or reservation.then.host_has_room(request)
+        )
 
     def _reservation_against(self, job: Job) -> Reservation | None:
         """The reservation, unless the job would be gone by the time that it begins."""

@@ -3,6 +3,7 @@ from dataclasses import dataclass, field
 
 from gpuvalet.model.config import Limits
 from gpuvalet.model.job import Booking, Job
+from gpuvalet.model.service import Standing
 from gpuvalet.policy.history import History
 from gpuvalet.policy.queue import Lane
 
@@ -18,3 +19,4 @@ class State:
     limits: Mapping[str, Limits] = field(default_factory=dict)  # by user
     suspended: Collection[int] = ()  # waiting `gpu run` jobs under Ctrl-Z
     paused: bool = False
+    services: Sequence[Standing] = ()

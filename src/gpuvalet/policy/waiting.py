@@ -1,18 +1,20 @@
 """The words for why a job waits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gpuvalet.model.job import Job, Request
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.units import format_memory, listed, plural
 from gpuvalet.policy import occupancy
 from gpuvalet.policy.board import Board, Room
+from gpuvalet.policy.residents import Resident
 
 PAUSED = Reason("paused", "the queue is paused", "An admin can `gpu resume` it.")
 SUSPENDED = Reason("suspended", "its `gpu run` is suspended", "Resume it with `fg`.")
 NOT_YET = Reason("at", "waiting for the time given with --at")
 DISK_FULL = Reason("disk_full", "the disk that holds the jobs' logs is full", "An admin has to free some space.")
 UNPLANNED = Reason("new", "waiting for its turn to be considered")
+MAKING_ROOM = "making_room"
 _MOST_NAMED = 3
 
 
@@ -73,6 +75,12 @@ def for_gpus(request: Request, board: Board, obstacle: Callable[[Room], str | No
     return Reason("no_room", text, advice)
 
 
+def for_room(leaving: Sequence[str | int]) -> Reason:
+    """`leaving` are services' names and jobs' ids."""
+    names = [f"job {who}" if isinstance(who, int) else who for who in leaving]
+    return Reason(MAKING_ROOM, f"waiting for {listed(names)} to step aside" if names else "waiting for room being made")
+
+
 def gave_up(reason: Reason) -> Reason:
     return Reason(reason.code, _as_final(reason.text), reason.advice or "Leave out --no-wait to wait for it.")
 
@@ -105,7 +113,7 @@ def _labels(rooms: list[Room]) -> str:
 
 
 def _is_shareable(room: Room) -> bool:
-    is_in_use = room.has_outsiders or bool(room.tenants)
+    is_in_use = room.has_outsiders or bool(room.tenants or room.residents)
     return is_in_use and room.has_room(Request(memory_mib=1))
 
 
@@ -115,13 +123,23 @@ def _why_full(request: Request, room: Room) -> str:
     if request.shares and room.has_room(Request(memory_mib=1)):
         return f"down to {format_memory(room.available_mib)} free"
     names = [job.title for job, _ in room.tenants]
+    services = [process.pid for resident in room.residents for process in resident.holding.processes]
     own = {job.id for job, _ in room.tenants}
     for process in occupancy.holders(room.device):
-        if process.job not in own:
+        if process.job not in own and process.pid not in services:
             what = ", ".join(filter(None, (process.user, (process.command or "").partition(" ")[0][:40])))
             names.append(f"PID {process.pid} ({what})" if what else f"PID {process.pid}")
+    names += map(_service, room.residents)
     if names:
         return f"held by {names[0]}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
     if unexplained := occupancy.unexplained_mib(room.device):
         return f"holding {format_memory(unexplained)} for no visible process"
     return "full"
+
+
+def _service(resident: Resident) -> str:
+    standing = resident.standing
+    why = standing.problem or standing.sighting.obstacle
+    if not why and (standing.is_owed or standing.spared_until):
+        why = "it is owed some time up" if standing.is_owed else "it is spared for now"
+    return f"service {standing.name}" + (f" ({why})" if why else "")

@@ -13,6 +13,7 @@ from gpuvalet.model.text import printable
 from gpuvalet.model.units import listed
 from gpuvalet.probe.identity import identify_own
 from gpuvalet.runtime import confine, program, run_file, tree
+from gpuvalet.runtime.container import Engine
 from gpuvalet.runtime.keeper import Keeper
 
 
@@ -20,7 +21,8 @@ def keep_detached(order: dict[str, Any], tell_daemon: Callable[[], None]) -> Non
     """Call in a fresh fork of the spawner. All imports are done: the job's user may not be able to read them."""
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    keeper = Keeper(_say, order["time_s"], order["grace_s"])  # first, since the daemon may ask it to stop at once
+    # First, since the daemon may ask it to stop at once.
+    keeper = Keeper(_say, order["time_s"], order["grace_s"], order["preemption_grace_s"])
     try:
         become_user = _account(order["uid"], order["gid"])
         _open_log(order["log"], order["uid"])
@@ -28,7 +30,8 @@ def keep_detached(order: dict[str, Any], tell_daemon: Callable[[], None]) -> Non
         if order["preface"]:
             _say(order["preface"])
         tree.call_this_process("gpuvalet-job")  # the name that the fork keeps until it becomes the command
-        keeper.prepare(order["argv"], order["environment"], lambda: _set_up(order, become_user))
+        engine = Engine(order["engine"], order["label"], order["environment"]) if order["engine"] else None
+        keeper.prepare(order["argv"], order["environment"], lambda: _set_up(order, become_user), engine)
         tree.call_this_process(tree.KEEPER)
         confined = confine.confine(keeper.leader, order["scope"], order["cpus"], order["ram_mib"])
         if confined.shortfall:

@@ -18,13 +18,14 @@ from gpuvalet.model.run_record import CANNOT_START, EXITED, STOPPED, TERMINATED,
 from gpuvalet.model.units import format_exact_duration, plural
 from gpuvalet.probe.identity import identity_of
 from gpuvalet.runtime import program, run_file, tree
-from gpuvalet.runtime.signals import STOP_JOB, send
+from gpuvalet.runtime.container import ENGINES_TURN_S, Engine
+from gpuvalet.runtime.signals import PREEMPT_JOB, STOP_JOB, send
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _JOB_CONTROL = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _OTHERS = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH}
-_HANDLED = {signal.SIGCHLD, STOP_JOB, *_ENDING, *_JOB_CONTROL, *_OTHERS}
+_HANDLED = {signal.SIGCHLD, STOP_JOB, PREEMPT_JOB, *_ENDING, *_JOB_CONTROL, *_OTHERS}
 
 _WARN_AT, _WARN_AT_MOST_S = 0.9, 600
 _LAST_WORDS_S = 0.2  # for a `tee` at the end of a pipe, which is about to end by itself
@@ -46,10 +47,14 @@ class Attendant(Protocol):
 class Keeper:
     """`prepare` the command, tell the daemon of it, then `keep` it. Signals are blocked and taken one by one."""
 
-    def __init__(self, say: Callable[[str], None], time_s: float | None, grace_s: float) -> None:
+    def __init__(
+        self, say: Callable[[str], None], time_s: float | None, grace_s: float, preemption_grace_s: float = 0
+    ) -> None:
         self._say, self._time_s, self._grace_s = say, time_s, grace_s
+        self._preemption_grace_s = preemption_grace_s
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HANDLED) - {STOP_JOB}
         self._how = EXITED
+        self._engine: Engine | None = None
         self._status: int | None = None
         self._kill_at = math.inf
         self._told: set[ProcessId] = set()
@@ -60,8 +65,18 @@ class Keeper:
     def was_stopped(self) -> bool:
         return self._how != EXITED
 
-    def prepare(self, argv: Sequence[str], environment: Mapping[str, str], set_up: Callable[[], None]) -> None:
-        """Fork the command's process. It waits, and goes away unless `keep` lets it begin."""
+    def prepare(
+        self,
+        argv: Sequence[str],
+        environment: Mapping[str, str],
+        set_up: Callable[[], None],
+        engine: Engine | None = None,
+    ) -> None:
+        """Fork the command's process. It waits, and goes away unless `keep` lets it begin.
+
+        With an `engine`, the command runs a container.
+        """
+        self._engine = engine
         on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored there would be no exit code
         gate, self._gate = os.pipe()
         self._start_failed, start_failed = os.pipe()
@@ -73,6 +88,8 @@ class Keeper:
                 if os.read(gate, 1):
                     set_up()
                     _restore_signals(on_child == signal.SIG_IGN, self._mask)
+                    if engine:
+                        os._exit(engine.run(argv, self._grace_s, self._preemption_grace_s))
                     program.execute(argv, environment)
             except Failure as failure:
                 exit_code = failure.exit_code
@@ -104,6 +121,8 @@ class Keeper:
 
     def sweep(self, record: int) -> None:
         """End the processes that the command left behind."""
+        if self._engine and self._status == -signal.SIGKILL:  # and so nobody has seen to the container
+            self._engine.stop(0)
         patience = time.monotonic() + _LAST_WORDS_S
         while self._reap() and (left := tree.descendants(os.getpid(), self.spared)):
             now = time.monotonic()
@@ -151,6 +170,14 @@ class Keeper:
                 if self._how == EXITED and time.monotonic() < time_up:
                     self._say("the job was cancelled; stopping it")
                     self._stop(STOPPED)
+            elif arrived.si_signo == PREEMPT_JOB and not attendant:
+                if self._how == EXITED:
+                    self._grace_s = self._preemption_grace_s
+                    self._say(
+                        "stepping aside for a job of higher priority: SIGTERM now, SIGKILL after "
+                        f"{format_exact_duration(self._grace_s)}; then this job is queued again"
+                    )
+                    self._stop(STOPPED, PREEMPT_JOB)
             elif attendant:
                 attendant.on_signal(arrived)
             elif arrived.si_signo in _ENDING and self._how == EXITED:
@@ -171,8 +198,13 @@ class Keeper:
                 elif attendant and self._how == EXITED:
                     attendant.on_leader_stop(os.WSTOPSIG(status))
 
-    def _stop(self, how: str) -> None:
+    def _stop(self, how: str, for_container: int = signal.SIGTERM) -> None:
         self._how, self._kill_at = how, time.monotonic() + self._grace_s
+        if self._engine and self._status is None:  # the engine tells the container; the client would tell it twice
+            self._kill_at += ENGINES_TURN_S
+            os.kill(self.leader, for_container)  # not yet reaped, so the PID is still its own
+            os.kill(self.leader, signal.SIGCONT)
+            return
         self._terminate(list(map(identity_of, tree.descendants(os.getpid(), self.spared))))
 
     def _terminate(self, processes: Sequence[ProcessId]) -> None:

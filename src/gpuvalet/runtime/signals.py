@@ -7,6 +7,7 @@ from gpuvalet.model.process_id import ProcessId
 from gpuvalet.probe.identity import living
 
 STOP_JOB = signal.SIGRTMIN + 3  # from the daemon to a keeper: end the job, gracefully
+PREEMPT_JOB = signal.SIGRTMIN + 4  # likewise, with time to write a checkpoint
 
 
 def open_pidfd(process: ProcessId) -> int | None:

@@ -67,6 +67,8 @@ def _stop(home: Home) -> None:
         time.sleep(0.01)
     if reply["running"] or reply["queued"]:
         say(f"stopped; {plural(reply['running'], 'running job')} and {reply['queued']} queued are kept for its return")
+    if away := reply.get("services_away"):
+        say(f"until `gpu daemon start`, nothing brings back {listed(away)}")
 
 
 def _status(home: Home, *, as_json: bool) -> int:

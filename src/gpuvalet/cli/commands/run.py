@@ -5,9 +5,9 @@ import math
 import os
 import time
 
-from gpuvalet.cli.job_options import add_job_options, command_of, job_fields
+from gpuvalet.cli.job_options import add_job_options, check_containers, command_of, job_fields
 from gpuvalet.cli.terminal import say
-from gpuvalet.model.errors import BadInput
+from gpuvalet.model.errors import BadInput, Failure
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,8 +25,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
   gpu run -- python train.py                 one whole GPU
   gpu run --mem 8G -- python eval.py         share a GPU
   gpu run --gpus 2 -- torchrun --nproc-per-node 2 train.py
+  gpu run --priority high -- ./train.sh      services step aside for it
   gpu run --cpu-fallback -- pytest           a GPU if one is free, else none"""
     add_job_options(parser)
+    parser.add_argument("--json", action="store_true", help="with --dry-run, print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,10 +41,17 @@ def run(args: argparse.Namespace) -> int:
     from gpuvalet.runtime.signals import STOP_JOB
     from gpuvalet.settings.home import Home
 
+    if args.dry_run:
+        from gpuvalet.cli.dry_run import show_plan
+
+        return show_plan(job_fields(args), as_json=args.json)
+    if args.json:
+        raise BadInput("--json goes with --dry-run; a run prints what its command prints.")
     argv = command_of(args)
     if not argv:
         raise BadInput("there is no command to run.", "Put it after --, as in `gpu run -- python train.py`.")
     locate(argv[0], os.environ)  # better found out now than after the wait
+    check_containers([argv])
     signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_JOB])
     home = Home()
     granted = _wait_for_grant(home, args, argv)
@@ -54,7 +63,25 @@ def run(args: argparse.Namespace) -> int:
             say(line)
         return int(reply["fd"])
 
-    return keep_in_foreground(job, argv, granted["grace_s"], say, report_start)
+    def hand_back() -> None:
+        if aside := granted.get("aside"):
+            _see_to_return(home, aside)
+
+    return keep_in_foreground(job, argv, granted["grace_s"], say, report_start, hand_back)
+
+
+def _see_to_return(home: Home, aside: list[str]) -> None:
+    """The daemon brings them back, so there has to be one."""
+    from gpuvalet.daemon.client import ask_if_up
+    from gpuvalet.daemon.launch import start
+    from gpuvalet.model.units import listed
+
+    try:
+        if not ask_if_up(home, {"op": "ping"}, timeout_s=5):
+            start(home)
+        say(f"{listed(aside)} will be brought back; `gpu service list` shows how far that is")
+    except (Failure, OSError) as failure:
+        say(f"{listed(aside)} cannot be brought back for now: {failure}")
 
 
 def _wait_for_grant(home: Home, args: argparse.Namespace, argv: list[str]) -> Record:

@@ -1,9 +1,75 @@
 import argparse
 
+from gpuvalet.cli import discover
+from gpuvalet.cli.arguments import checked
+from gpuvalet.cli.job_options import length
+from gpuvalet.cli.terminal import Screen, say, write, write_json
+from gpuvalet.model.text import printable
+from gpuvalet.settings.home import Home
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.description = (
+        "Services hold GPU memory all day. Once declared, they step aside for a job of higher priority, "
+        "and come back when it ends."
+    )
+    parser.epilog = """examples:
+  gpu service discover --write       declare what runs now
+  gpu service list
+  gpu service stop vllm --for 2h     without --for, it stays stopped
+  gpu service start vllm"""
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", prog="gpu service")
+    listing = actions.add_parser("list", help="each one's state and memory")
+    listing.add_argument("--json", action="store_true", help="print JSON")
+    start = actions.add_parser("start", help="start services, and wait until they are ready")
+    start.add_argument("--no-wait", action="store_true", help="do not wait until they are ready")
+    stop = actions.add_parser("stop", help="stop services, and wait until their memory is free")
+    stop.add_argument("--for", dest="for_s", type=checked(length), metavar="T", help="start them again after this long")
+    for action in (start, stop):
+        action.add_argument("names", nargs="+", metavar="NAME")
+        action.add_argument("--dry-run", action="store_true", help="only show what would be done")
+        action.add_argument("-y", "--yes", action="store_true", help=argparse.SUPPRESS)  # naming it is answer enough
+    discover.configure(actions.add_parser("discover", help="find what holds GPU memory, and print its configuration"))
 
 
 def run(args: argparse.Namespace) -> int:
-    raise NotImplementedError
+    if args.action == "discover":
+        return discover.run(args)
+    return _steer(args) if args.action in ("start", "stop") else _list(as_json=args.json)
+
+
+def _steer(args: argparse.Namespace) -> int:
+    from gpuvalet.daemon.client import follow
+
+    details = {"for_s": args.for_s} if args.action == "stop" else {"wait": not args.no_wait}
+    request = {"op": f"service_{args.action}", "names": args.names, "dry_run": args.dry_run, **details}
+    is_told = False
+    for reply in follow(Home(), request, tick_s=2):
+        if not reply and not is_told:
+            say(f"waiting for {', '.join(args.names)} to {args.action}; it goes on after Ctrl-C")
+            is_told = True
+    for name, result in reply["results"].items():
+        if args.dry_run:
+            write(f"{printable(name)} {result}\n")
+        else:
+            say(f"{name} {result}")
+    return 0
+
+
+def _list(*, as_json: bool) -> int:
+    from gpuvalet.cli.views import services
+    from gpuvalet.daemon.client import ask
+    from gpuvalet.model.records import standing_from
+
+    reply = ask(Home(), {"op": "services"})
+    rows = [(standing_from(row["standing"]), row) for row in reply["services"]]
+    if reply["config_error"]:
+        say(f"the configuration is not in force: {reply['config_error']}")
+    if as_json:
+        write_json(services.document(rows))
+    elif rows:
+        write("\n".join(services.table(rows, Screen())) + "\n")
+    else:
+        say("no service is declared.", "`gpu service discover` finds what holds GPU memory now.")
+    return 0

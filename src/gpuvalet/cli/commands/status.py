@@ -4,6 +4,7 @@ import argparse
 import time
 
 from gpuvalet.cli.arguments import checked
+from gpuvalet.cli.terminal import say
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.units import parse_duration, parse_gpu_ids
 from gpuvalet.probe.sampler import TIMEOUT_S, Sampler
@@ -56,7 +57,9 @@ def _show_machine(args: argparse.Namespace, home: Home, sampler: Sampler) -> int
         is_first = True
         while True:
             began = time.monotonic()
-            overview = read_overview(home)
+            overview = read_overview(home, with_notices=args.format in (None, "text") and args.watch is None)
+            for notice in overview.notices:
+                say(notice)
             snapshot = sampler.wait()
             problem = snapshot.failure
             if problem and (args.watch is None or (is_first and problem.code != "driver_timeout")):
@@ -70,7 +73,6 @@ def _show_machine(args: argparse.Namespace, home: Home, sampler: Sampler) -> int
 
 
 def _show_file(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.terminal import say
     from gpuvalet.cli.views.display import Display
     from gpuvalet.model.overview import Overview
     from gpuvalet.probe.saved.reader import read_saved

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from gpuvalet.cli.arguments import checked, whole_number
-from gpuvalet.cli.job_options import add_job_options, command_of, job_fields
+from gpuvalet.cli.job_options import add_job_options, check_containers, command_of, job_fields
 from gpuvalet.cli.terminal import say, write, write_json
 from gpuvalet.model.errors import BadInput, Failure
 
@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--at", type=checked(_moment), metavar="TIME", help="not before then: 18:30, +2h, 2030-01-31T08:00"
     )
     parser.add_argument("--hold", action="store_true", help="do not start until `gpu release`")
+    parser.add_argument("--preemptible", action="store_true", help="step aside for a higher priority, and run again")
     parser.add_argument(
         "--retries", type=whole_number(0, 1000), metavar="N", help="if it fails, run it up to N more times"
     )
@@ -49,6 +50,11 @@ def run(args: argparse.Namespace) -> int:
     from gpuvalet.settings.home import Home
 
     jobs = _jobs(args)
+    check_containers([command for command, _ in jobs])
+    if args.dry_run:
+        from gpuvalet.cli.dry_run import show_plan
+
+        return show_plan(job_fields(args), as_json=args.json, jobs=len(jobs))
     try:
         folder = os.getcwd()
     except FileNotFoundError:
@@ -61,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
         "after": [target for targets in args.after for target in targets.replace(",", " ").split()],
         "at": args.at,
         "hold": args.hold,
+        "preemptible": args.preemptible,
         "retries": args.retries,
         "environment": {portable(name): portable(value) for name, value in own_environment().items()},
         "folder": portable(folder),

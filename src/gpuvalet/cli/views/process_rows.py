@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 INDENT = "   "
 _LEAST_COMMAND_WIDTH = 14
 _MAX_COMMAND_CHARS = 400
+_WORTH_TELLING_S = 1
 
 
 class Row:
@@ -30,13 +31,15 @@ def process_row(process: Process, gpu: Gpu, jobs: Sequence[Job]) -> Row:
     has_strayed = any(job.id == process.job and not any(grant.is_on(gpu) for grant in job.grants) for job in jobs)
     places = [
         process.job and f"job {process.job}{' (wrong GPU)' if has_strayed else ''}",
-        process.container,
+        f"service {process.service}" if process.service else process.container,
         process.notebook and process.notebook.rpartition("/")[2],
-        None if process.notebook or process.job or is_desktop(process) else process.unit,
+        None if process.notebook or process.job or process.service or is_desktop(process) else process.unit,
         {GRAPHICS: "graphics", MPS: "MPS"}.get(GRAPHICS if is_desktop(process) else process.kind),
     ]
     if process.notebook and what.startswith("ipykernel"):  # the notebook is what such a process runs
         what, places[2] = process.notebook, "notebook"
+    if process.idle_s is not None and process.idle_s >= _WORTH_TELLING_S:
+        places.insert(0, f"idle {format_duration(process.idle_s)}")
     return Row(
         process.user or "?",
         str(process.pid),

@@ -17,6 +17,7 @@ def document(status: Status) -> dict[str, object]:
         "queue_error": status.overview.problem,
         "waiting_jobs": None if status.overview.problem else status.overview.waiting,
         "paused": status.overview.paused,
+        "services": _services(status),
         "gpus": [
             {
                 **device_fields(status, gpu),
@@ -27,6 +28,14 @@ def document(status: Status) -> dict[str, object]:
             for gpu in status.gpus
         ],
     }
+
+
+def _services(status: Status) -> list[dict[str, object]]:
+    if not status.overview.services:
+        return []
+    from gpuvalet.cli.views.services import standing_fields
+
+    return list(map(standing_fields, status.overview.services))
 
 
 def device_fields(status: Status, gpu: Gpu) -> dict[str, object]:
@@ -61,8 +70,8 @@ def process_fields(process: Process) -> dict[str, object]:
         "unit": process.unit,
         "notebook": process.notebook,
         "job": process.job,
-        "service": None,
-        "idle_s": None,
+        "service": process.service,
+        "idle_s": None if process.idle_s is None else round(process.idle_s, 1),
         "age_s": None if process.age_s is None else round(process.age_s, 1),
         "type": process.kind,
         "mig": process.mig,

@@ -137,6 +137,11 @@ class _Page:
                 yield (f"{text}, but in use by {', '.join(others)}", "red") if others else (text, "cyan")
         if any(grant.is_on(gpu) for grant in overview.kept):
             yield f"kept for job {overview.kept_for}, which waits for more", "cyan"
+        for standing in overview.services:
+            if standing.is_away and any(need.is_on(gpu) for need in standing.needs):
+                from gpuvalet.cli.views.services import whereabouts
+
+                yield f"service {standing.name} {whereabouts(standing)}", "red" if standing.problem else "cyan"
         present = {process.job for process in gpu.processes or ()}
         for job in overview.running:
             for grant in job.grants:
@@ -165,6 +170,10 @@ class _Page:
             yield "the file has no list of processes", "dim"
         if overview.problem:
             yield f"grants and bookings are not shown: {overview.problem}", "red"
+        if overview.services:
+            from gpuvalet.cli.views.services import alarms
+
+            yield from ((text, "red") for text in alarms(overview))
         if overview.paused:
             yield "paused: no job starts until `gpu resume`", "yellow"
         if overview.waiting:

@@ -16,6 +16,7 @@ def ping(call: Call) -> Record:
         "running": len(daemon.ledger.running),
         "queued": len(daemon.ledger.queued),
         "paused": daemon.ledger.paused,
+        "services_away": daemon.steward.away,
         "config_error": daemon.config_problem and str(daemon.config_problem),
     }
 

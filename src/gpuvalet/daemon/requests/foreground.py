@@ -26,9 +26,13 @@ def run(call: Call) -> Replies:
     try:
         while job := ledger.queued.get(job_id):
             reason = daemon.scheduler.reason_for(job)
-            if job.request.wait and reason not in (told, waiting.UNPLANNED):
+            if (job.request.wait or reason.code == waiting.MAKING_ROOM) and reason not in (told, waiting.UNPLANNED):
                 told = reason
-                starts = daemon.scheduler.estimates(daemon.config).get(job.id)
+                starts = (
+                    None
+                    if reason.code == waiting.MAKING_ROOM
+                    else daemon.scheduler.estimates(daemon.config).get(job.id)
+                )
                 yield {"waiting": to_record(reason), "id": job.id, "starts": starts}
             else:
                 yield None
@@ -41,7 +45,8 @@ def run(call: Call) -> Replies:
     highest = max((grant.index for grant in job.grants if grant.mig is None), default=0)
     if snapshot and (lost := [gpu for gpu in snapshot.gpus[:highest] if gpu.failure and not gpu.uuid]):
         notes.append(f"{lost[0].label} cannot be read, which can shift CUDA's numbers; `gpu` shows where the job lands")
-    return {"job": to_record(job), "notes": notes, "grace_s": daemon.config.grace_s}
+    aside = [standing.name for standing in ledger.services.values() if job.id in standing.jobs]
+    return {"job": to_record(job), "notes": notes, "grace_s": daemon.config.grace_s, "aside": aside}
 
 
 def _accept(call: Call) -> Generator[None, None, tuple[int, list[str]]]:
@@ -54,8 +59,7 @@ def _accept(call: Call) -> Generator[None, None, tuple[int, list[str]]]:
     request, name = intake.request_of(call), intake.checked_name(call.message.get("name"))
     marker = call.get("marker", "")
     inside = next((job for job in ledger.running.values() if job.uid == caller.uid and job.marker == marker), None)
-    intake.within_limits(call, caller, request, 1)
-    yield from intake.admit(call, request, inside, fresh=True)
+    yield from intake.admit(call, intake.within_limits(call, caller, request, 1)[0], inside, fresh=True)
     if known := jobs.ids_for_token(ledger.database, caller.uid, intake.token_of(call)):
         return known[0], []
     request, notes = intake.within_limits(call, caller, request, 1)

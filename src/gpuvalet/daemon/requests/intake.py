@@ -19,6 +19,8 @@ from gpuvalet.model.secrets import mask
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.model.units import MAX_GPUS, format_exact_duration, parse_gpu_ids
 from gpuvalet.policy.admission import never_fits
+from gpuvalet.policy.barring import barred
+from gpuvalet.policy.board import Board
 from gpuvalet.policy.limits import over_limit
 
 MAX_TIME = 4e9  # seconds, as a length and as a moment
@@ -79,6 +81,7 @@ def with_conditions(call: Call, request: Request) -> Generator[Record, None, Req
         retries=call.whole("retries", 0, 1000) or 0,
         after=tuple(job.id for job in after if not job.finished),
         at=call.number("at", 0, MAX_TIME),
+        preemptible=call.get("preemptible", False),
     )
 
 
@@ -99,10 +102,22 @@ def within_limits(call: Call, owner: Account, request: Request, more_queued: int
 def admit(call: Call, request: Request, inside: Job | None = None, *, fresh: bool) -> Generator[None, None, Snapshot]:
     """Refuse what could never run. A refusal is always based on a new look at the machine."""
     daemon = call.daemon
+
+    def by_services(snapshot: Snapshot) -> Reason | None:
+        if not (services := list(daemon.ledger.services.values())):
+            return None
+        board = Board.of(snapshot, daemon.config, daemon.ledger.running.values(), (), services)
+        return barred(request, board, call.caller.limits(daemon.config).priority)
+
     snapshot = daemon.observer.snapshot
     if fresh or snapshot is None or never_fits(request, snapshot, daemon.config, inside):
         snapshot = yield from daemon.observer.fresh()
         if reason := never_fits(request, snapshot, daemon.config, inside):
+            raise refusal(reason)
+    if request.gpus and (not daemon.steward.has_looked or by_services(snapshot)):
+        yield from daemon.steward.fresh()
+        snapshot = yield from daemon.observer.fresh()
+        if reason := by_services(snapshot):
             raise refusal(reason)
     if daemon.files.disk_is_full():
         raise Failure(

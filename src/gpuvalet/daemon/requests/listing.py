@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import chain, islice
 
 from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.requests.services import public
 from gpuvalet.daemon.requests.targets import in_turns, resolve
 from gpuvalet.daemon.server import Replies
 from gpuvalet.model.job import QUEUED, Job
@@ -48,6 +49,8 @@ def overview(call: Call) -> Record:
             bookings=tuple(booking for booking in ledger.bookings if booking.start <= now),
             excluded=daemon.config.excluded_gpus,
             paused=ledger.paused,
+            services=tuple(map(public, ledger.services.values())),
+            steward=daemon.observer.steward,
             idle=daemon.reclaimer.idle_times(),
             notices=daemon.notifier.take_unread(call.caller.uid) if call.get("notices", False) else (),
         )

@@ -15,6 +15,7 @@ from gpuvalet.daemon.wire import MAX_JOBS_A_SUBMISSION
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import ADOPTED, QUEUED, Job, Request
 from gpuvalet.model.records import Record
+from gpuvalet.policy import waiting
 from gpuvalet.probe import procfs
 from gpuvalet.probe.identity import living
 from gpuvalet.store import jobs
@@ -82,7 +83,7 @@ def _enqueue(
     call: Call, owner: Account, request: Request, commands: Sequence[object], names: Sequence[object], launch: Record
 ) -> Replies:
     daemon, ledger, token = call.daemon, call.daemon.ledger, intake.token_of(call)
-    intake.within_limits(call, owner, request, len(commands))
+    limited, _ = intake.within_limits(call, owner, request, len(commands))
     is_held = call.get("hold", False)
     is_ready = not (is_held or request.after or request.at)
     if not request.wait and (not is_ready or len(commands) > 1):
@@ -96,7 +97,7 @@ def _enqueue(
             yield AGAIN
     if is_ready:
         daemon.supervisor.spawner.warm_up()
-    yield from intake.admit(call, request, fresh=not request.wait or request.cpu_fallback)
+    yield from intake.admit(call, limited, fresh=not request.wait or request.cpu_fallback)
 
     # Nothing below pauses before the jobs are accepted, so the ids and the counts still hold.
     if ids := jobs.ids_for_token(ledger.database, owner.uid, token):
@@ -111,6 +112,8 @@ def _enqueue(
     ledger.accept(new, [argv for argv, *_ in prepared], launch, call.caller.uid)
     if not request.wait:
         while (job := ledger.find([first])[0]).state == QUEUED and not job.attempt:
+            if daemon.scheduler.reason_for(job).code == waiting.MAKING_ROOM:
+                break
             yield None
         if job.reason and not job.attempt:
             raise intake.refusal(job.reason)

@@ -1,0 +1,64 @@
+"""What would happen to a job that was submitted now? The planner is asked, and nothing is done."""
+
+from collections import OrderedDict
+from dataclasses import replace
+
+from gpuvalet.daemon.requests import intake
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.server import Replies
+from gpuvalet.model.job import Job
+from gpuvalet.model.records import Record, to_record
+from gpuvalet.model.service import UP
+from gpuvalet.policy import waiting
+from gpuvalet.policy.actions import Displace, Refuse, Start, Wait
+from gpuvalet.policy.plan import plan
+from gpuvalet.policy.queue import Lane
+from gpuvalet.store import jobs
+
+
+def rehearse(call: Call) -> Replies:
+    daemon, ledger, caller = call.daemon, call.daemon.ledger, call.caller
+    request, _ = intake.within_limits(call, caller, intake.request_of(call), 1)
+    yield from daemon.steward.fresh()
+    snapshot = yield from intake.admit(call, request, fresh=True)
+    job_id, now = jobs.next_id(ledger.database), daemon.clock()
+    job = Job(job_id, job_id, caller.user, caller.uid, "", request, now, ready=now)
+    state = daemon.scheduler.state(daemon.config)
+    limits = {**state.limits, caller.user: caller.limits(daemon.config)}
+    state = replace(state, lanes=[*state.lanes, Lane(OrderedDict({job.id: job}))], limits=limits)
+    answer: Record = {"grants": None, "services": [], "preempts": [], "reason": to_record(waiting.UNPLANNED)}
+    for action in plan(snapshot, state, daemon.config, now):
+        if action.job is not job:
+            continue
+        if isinstance(action, Refuse):
+            raise intake.refusal(action.reason)
+        if isinstance(action, Start | Displace):
+            return {**_moves(call, action), "grants": list(map(to_record, action.grants))}
+        if isinstance(action, Wait):
+            answer["reason"] = to_record(action.reason)
+    return answer
+
+
+def _moves(call: Call, action: Start | Displace) -> Record:
+    held, services = call.daemon.steward.held(), []
+    for name in action.displaced:
+        standing = call.daemon.ledger.services[name]
+        sleeps = standing.service.sleep and standing.state == UP
+        is_told = isinstance(action, Displace) and name in action.stops
+        services.append(
+            {
+                "name": name,
+                "action": ("sleep" if sleeps else "stop") if is_told else "keep_aside",
+                "priority": standing.service.priority,
+                "gpus": [holding.device.index for holding in held[name]] or [need.index for need in standing.needs],
+                "memory_mib": sum(holding.used_mib for holding in held[name]),
+                "on_trial": is_told and not any(holding.own for holding in held[name]),
+            }
+        )
+    preempts = action.preempts if isinstance(action, Displace) else ()
+    reason = action.reason if isinstance(action, Start) else None
+    return {
+        "services": services,
+        "preempts": [{"id": job.id, "title": job.title} for job in preempts],
+        "reason": reason and to_record(reason),
+    }

@@ -1,0 +1,96 @@
+"""What each service has on each GPU: the processes that are its own, and those that may be."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuvalet.model.job import Job
+from gpuvalet.model.service import DOZING, SERVICE_PRIORITIES, STARTING, STOPPED, STOPPING, Service, Standing
+from gpuvalet.model.snapshot import Gpu, Process, Snapshot
+from gpuvalet.policy import occupancy
+
+UNTRACED = (0, 0)  # among a service's processes, stands for memory that no process accounts for
+
+
+@dataclass(frozen=True)
+class Holding:
+    device: Gpu
+    own: tuple[Process, ...] = ()
+    presumed: tuple[Process, ...] = ()  # only a stop can tell; they are never signalled
+    untraced_mib: int = 0
+
+    @property
+    def processes(self) -> tuple[Process, ...]:
+        return self.own + self.presumed
+
+    @property
+    def used_mib(self) -> int:
+        return sum(process.memory_mib or 0 for process in self.processes) + self.untraced_mib
+
+
+def holdings(
+    snapshot: Snapshot, standings: Sequence[Standing], running: Collection[Job]
+) -> Mapping[str, list[Holding]]:
+    """By service. The snapshot's processes must be attributed to their jobs and services."""
+    found: dict[str, list[Holding]] = {standing.name: [] for standing in standings}
+    is_traced = {process.service for device in snapshot.devices for process in device.processes or ()}
+    for device in snapshot.devices if standings else ():
+        holders = occupancy.holders(device)
+        is_granted = any(grant.is_on(device) for job in running for grant in job.grants)
+        unclaimed = [process for process in holders if not (process.job or process.service or process.notebook)]
+        untraced_mib = 0 if is_granted else occupancy.unexplained_mib(device)
+        is_in_use = bool(unclaimed or untraced_mib)
+        for standing in sorted(standings, key=lambda each: rank(each.service.priority)):
+            own = tuple(process for process in holders if process.service == standing.name)
+            is_suspect = _is_suspect(standing, device, standing.name in is_traced)
+            presumed = tuple(each for each in unclaimed if is_suspect and _may_be_its(standing, each, is_granted))
+            is_leaving_it = standing.state == STOPPING and any(need.is_on(device) for need in standing.needs)
+            holding = Holding(device, own, presumed, untraced_mib if is_suspect or is_leaving_it else 0)
+            # Of several unnamed services the lowest is given all that is there, and the others are in the way too.
+            has_part = is_suspect and is_in_use and standing.service.is_unnamed and not _is_leaving(standing)
+            if holding.processes or holding.untraced_mib or has_part:
+                found[standing.name].append(holding)
+            unclaimed = [process for process in unclaimed if process not in presumed]
+            untraced_mib -= holding.untraced_mib
+    return found
+
+
+def keys_of(held: Sequence[Holding]) -> tuple[tuple[int, int], ...]:
+    keys = {key_of(process) for holding in held for process in holding.processes}
+    return tuple(sorted(keys | {UNTRACED for holding in held if holding.untraced_mib}))
+
+
+def key_of(process: Process) -> tuple[int, int]:
+    return process.lineage[0] if process.lineage else (process.pid, 0)
+
+
+def rank(priority: str) -> int:
+    """Of a job or a service."""
+    return SERVICE_PRIORITIES.index(priority)
+
+
+def is_declared_on(service: Service, device: Gpu) -> bool:
+    return any(device.is_called(name) or name == str(device.index) for name in service.gpus)
+
+
+def _is_leaving(standing: Standing) -> bool:
+    return standing.state in (DOZING, STOPPING)
+
+
+def _is_suspect(standing: Standing, device: Gpu, is_traced: bool) -> bool:
+    """Whether what nobody answers for on this GPU may be this service's."""
+    if standing.state == STOPPED or is_traced or not is_declared_on(standing.service, device):
+        return False
+    if _is_leaving(standing) or standing.asleep:
+        return standing.service.is_unnamed or any(not ticks for _, ticks in standing.processes)
+    return bool(standing.sighting.is_up) or (standing.state == STARTING and standing.service.is_unnamed)
+
+
+def _may_be_its(standing: Standing, process: Process, is_granted: bool) -> bool:
+    service = standing.service
+    if key_of(process) in standing.strangers:
+        return False
+    if (_is_leaving(standing) or standing.asleep) and key_of(process) not in standing.processes:
+        return False
+    if process.hidden:
+        return not is_granted
+    return service.is_unnamed and service.user in (None, process.user)

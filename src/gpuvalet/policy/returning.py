@@ -1,0 +1,49 @@
+"""Which services come back now? The highest first, and one at a time on each GPU."""
+
+from collections.abc import Collection, Sequence
+
+from gpuvalet.model.job import Grant, Job
+from gpuvalet.model.service import ASIDE, DOZING, STARTING, STOPPING, Standing
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.policy import occupancy
+from gpuvalet.policy.holdings import rank
+
+ROOM_S = 10.0  # for memory to clear; after that it is tried anyway, since it may need less than it had
+
+
+def due_back(
+    snapshot: Snapshot, standings: Sequence[Standing], running: Collection[Job], wanted: Collection[str], now: float
+) -> list[str]:
+    """`wanted` are those that the latest plan keeps aside."""
+    taken = [need for each in standings if each.state == STARTING for need in each.needs]
+    names = []
+    for standing in sorted(standings, key=lambda each: -rank(each.service.priority)):
+        if standing.name in wanted or standing.stays_down or kept_away_by(standing, running):
+            continue
+        is_due = standing.state == ASIDE and now >= (standing.due or 0)
+        is_next = is_due and not any(need.is_on(other) for need in standing.needs for other in taken)
+        if is_next and (_has_room(snapshot, standing) or not 0 <= now - standing.since < ROOM_S):
+            names.append(standing.name)
+        if is_due or standing.state in (DOZING, STOPPING):
+            taken += standing.needs
+    return names
+
+
+def kept_away_by(standing: Standing, running: Collection[Job]) -> list[int]:
+    """The jobs that displaced it, and any that was given one of its GPUs whole."""
+
+    def is_in_the_way(grant: Grant) -> bool:
+        return grant.memory_mib is None and any(map(grant.is_on, standing.needs))
+
+    return [job.id for job in running if job.id in standing.jobs or any(map(is_in_the_way, job.grants))]
+
+
+def _has_room(snapshot: Snapshot, standing: Standing) -> bool:
+    for device in snapshot.devices:
+        own_mib = sum(each.memory_mib or 0 for each in device.processes or () if each.service == standing.name)
+        for need in standing.needs:
+            is_short = (need.memory_mib or 0) > (device.memory_free_mib or 0) + own_mib
+            # Memory with no process is the last job's, still clearing; the next job may be waiting for that.
+            if need.is_on(device) and (is_short or occupancy.unexplained_mib(device)):
+                return False
+    return True

@@ -1,0 +1,64 @@
+"""The processes that a service's `pidfile` or `match` names."""
+
+import os
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from gpuvalet.model.service import Service
+from gpuvalet.model.snapshot import Process, Snapshot
+from gpuvalet.probe import host, procfs
+
+_CLOCK_SLACK_S = 5
+# These carry other programs' command lines in their own, and whatever else runs below them is not the service's.
+_HOSTS = ("tmux", "screen", "SCREEN", "sshd", "systemd", "gpuvalet", "gpu")
+
+
+def roots_of(services: Sequence[Service], snapshot: Snapshot) -> dict[str, set[tuple[int, int]]]:
+    """(pid, start ticks) by service. All below a root is that service's too."""
+    roots: dict[str, set[tuple[int, int]]] = {service.name: set() for service in services}
+    for service in services:
+        if service.pidfile:
+            roots[service.name].update(_from_pidfile(service.pidfile))
+        if service.match:
+            for gpu in snapshot.gpus:
+                if not service.gpus or any(
+                    part.is_called(name) for part in (gpu, *gpu.devices) for name in service.gpus
+                ):
+                    roots[service.name].update(root for each in gpu.processes or () for root in _matched(service, each))
+    return roots
+
+
+def _from_pidfile(path: str) -> Iterator[tuple[int, int]]:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW)
+        try:
+            facts = os.fstat(fd)
+            words = os.read(fd, 64).split() if stat.S_ISREG(facts.st_mode) else []
+        finally:
+            os.close(fd)
+    except OSError:
+        return
+    pid = int(words[0]) if words and words[0].isdigit() else 0
+    if pid <= 1 or facts.st_mode & stat.S_IWOTH or not (process := procfs.stat(pid)):
+        return
+    began = time.time() - host.uptime_s() + process.start_ticks / procfs.TICKS_PER_S
+    # A file left by an earlier run may name a stranger by now, and whoever writes it may name only their own.
+    if began <= facts.st_mtime + _CLOCK_SLACK_S and facts.st_uid in (0, procfs.uid(pid)):
+        yield pid, process.start_ticks
+
+
+def _matched(service: Service, process: Process) -> Iterator[tuple[int, int]]:
+    """The process itself, or the nearest above it: a worker often gives itself another title."""
+    if process.job or process.notebook or service.user not in (None, process.user):
+        return
+    for pid, ticks in takewhile(lambda member: member[0] > 1, process.lineage):
+        member = procfs.stat(pid)
+        if not member or member.start_ticks != ticks or member.name.partition(":")[0].partition("-")[0] in _HOSTS:
+            return
+        argv = list(process.argv) if pid == process.pid else [] if member.state == "D" else procfs.argv(pid)
+        is_script = pid != process.pid and any(word in ("-c", "-lc", "-ec") for word in argv[1:3])
+        if not is_script and (service.match or "") in " ".join(argv):
+            yield pid, ticks
+            return
