@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from gpuvalet.demo import serving
 from gpuvalet.model.errors import Failure
 from gpuvalet.probe.simulated import SimulatedMachine
 from gpuvalet.settings.home import HOME_VARIABLE
@@ -26,13 +27,15 @@ _SCRIPTS = {
 
 
 class Stage:
-    def __init__(self, paint: Callable[[str, str], str]) -> None:
+    def __init__(self, paint: Callable[[str, str], str], gpus: int = GPUS) -> None:
         self._paint = paint
         self._folder = tempfile.TemporaryDirectory(prefix="gpuvalet-demo-", ignore_cleanup_errors=True)
         self._bystanders: list[subprocess.Popen[bytes]] = []
+        self._services: list[Path] = []
         root = Path(self._folder.name)
+        self._config = root / "home/config.toml"
         self._work, tools = root / "work", root / "bin"
-        SimulatedMachine.create(f"{root}/home/simulated", GPUS)
+        SimulatedMachine.create(f"{root}/home/simulated", gpus)
         self._work.mkdir()
         tools.mkdir()
         for name, settings in _SCRIPTS.items():
@@ -57,6 +60,8 @@ class Stage:
             process.kill()
             process.wait()
         self._shell("gpu daemon status && gpu cancel --all; gpu daemon stop", capture_output=True)
+        for script in self._services:
+            self._shell(f"python {script.name} stop")
         self._folder.cleanup()
 
     def narrate(self, text: str) -> None:
@@ -77,6 +82,16 @@ class Stage:
         self._bystanders.append(process)
         if not process.stdout or not process.stdout.readline():
             raise Failure(f"the demo's {script} did not start.")
+
+    def start_service(self, name: str, gpu: int, gib: float, priority: str) -> None:
+        """Start it, and declare it in the configuration."""
+        script = self._work.resolve() / f"{name}.py"
+        script.write_text(f"from gpuvalet.demo.serving import serve\n\nserve(gpu={gpu}, gib={gib})\n")
+        self._services.append(script)
+        with self._config.open("a") as config:
+            config.write(serving.table(script, gpu, priority))
+        if self._shell(f"python {script.name} start"):
+            raise Failure(f"the demo's {name} did not start.")
 
     def open_shell(self) -> None:
         prompt = "(simulated GPUs) $ "

@@ -9,6 +9,25 @@ def tour(stage: Stage) -> None:
     _running(stage)
     _queueing(stage)
     _booking(stage)
+    _reclaiming(stage)
+
+
+def home_server(stage: Stage) -> None:
+    """For a stage with two GPUs."""
+    stage.narrate("Another machine, as SIMULATED: a home server whose three services hold both GPUs.")
+    stage.start_service("vllm", 1, 10, "normal")
+    stage.start_service("comfyui", 1, 6, "low")
+    stage.start_service("label-studio", 0, 2.5, "low")
+    stage.type("gpu service list")
+    stage.narrate("What fits beside them stops nothing. What they need not yield to is told what would work.")
+    stage.type("gpu run --mem 6G --gpu-ids 1 -- python eval.py")
+    stage.type("gpu run --gpus 2 -- python train.py", expect=1)
+    stage.narrate("For a job of higher priority they step aside, and they come back by themselves, highest first.")
+    stage.type("gpu run --gpus 2 --priority high --dry-run -- python train.py")
+    stage.type("gpu run --gpus 2 --priority high -- sh -c 'gpu; python train.py'")
+    stage.type("until [ $(gpu service list | grep -c running) = 3 ]; do sleep 0.5; done; gpu")
+    stage.narrate("All of it is on record.")
+    stage.type("gpu events --service vllm")
     stage.narrate("That is the tour. `gpu demo --shell` lets you try things yourself; `gpu --help` lists them.")
 
 
@@ -60,3 +79,9 @@ def _booking(stage: Stage) -> None:
     stage.narrate("Book a GPU for interactive work. The queue keeps other people's jobs off it.")
     stage.type("gpu book --for 2h --exports")
     stage.type("gpu")
+
+
+def _reclaiming(stage: Stage) -> None:
+    stage.narrate("Take back what the forgotten notebook holds. Work that is going on is refused.")
+    stage.type("gpu free 0 --yes", expect=1)
+    stage.type("gpu free 1 --yes")

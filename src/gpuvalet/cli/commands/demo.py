@@ -3,7 +3,7 @@ import argparse
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Walk through the real commands on four simulated GPUs. It needs no GPU, uses a temporary "
+        "Walk through the real commands on simulated GPUs. It needs no GPU, uses a temporary "
         "folder of its own, and leaves nothing running."
     )
     parser.epilog = "examples:\n  gpu demo\n  gpu demo --shell"
@@ -13,8 +13,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from gpuvalet.cli.terminal import Screen
     from gpuvalet.demo.stage import Stage
-    from gpuvalet.demo.tour import explore, tour
+    from gpuvalet.demo.tour import explore, home_server, tour
 
     with Stage(Screen().paint) as stage:
         (explore if args.shell else tour)(stage)
+    if not args.shell:
+        with Stage(Screen().paint, gpus=2) as stage:
+            home_server(stage)
     return 0
