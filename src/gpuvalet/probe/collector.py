@@ -13,11 +13,13 @@ from gpuvalet.probe.processes import Describer
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from gpuvalet.probe.activity import Activity
     from gpuvalet.probe.driver import Driver, Reading
 
 NOT_ANSWERING = "the driver does not answer"
 DESCRIBE_S = 0.2  # left for /proc after a GPU has used up the whole deadline
 _STALL_S = 0.1
+_ACTIVITY_S = 1.0
 _IDENTITY = ("index", "uuid", "name", "memory_total_mib")
 
 
@@ -30,6 +32,7 @@ class Collector:
         self._version: str | None = None
         self._distances: dict[tuple[int, int], int | None] = {}
         self._pids_being_read: set[int] = set()
+        self._activity: Activity | None = None
 
     def collect(self, deadline: float, extras: Collection[str]) -> Reading:
         opened: Reading = {}
@@ -40,6 +43,12 @@ class Collector:
         deadline = max(deadline, time.monotonic() + DESCRIBE_S)
         topology = self._start("topology", self._read_distances, gpus) if "topology" in extras else None
         described = self._describe({process["pid"] for gpu in gpus for process in gpu.get("processes", ())}, deadline)
+        if "activity" in extras and described:
+            used: dict[int, Reading] = {}
+            # Whatever is late stays unknown. Like a slow GPU, it must not hold up the sample.
+            thread = self._start("activity", self._read_activity, gpus, described, used)
+            _wait([thread], min(deadline, time.monotonic() + _ACTIVITY_S))
+            described = {pid: {**found, **used.get(pid, {})} for pid, found in described.items()}
         _wait([topology], deadline)
         distances = {pair: hops for pair, hops in self._distances.copy().items() if hops is not None}
         return {"gpus": gpus, "driver": self._version, "described": described, "distances": distances}
@@ -93,6 +102,12 @@ class Collector:
         for pair in combinations([gpu["index"] for gpu in gpus if "failure" not in gpu], 2):
             if pair not in self._distances:
                 self._distances[pair] = self._driver.distance(*pair)
+
+    def _read_activity(self, gpus: list[Reading], described: dict[int, Reading], into: dict[int, Reading]) -> None:
+        from gpuvalet.probe.activity import Activity
+
+        self._activity = self._activity or Activity()
+        into.update(self._activity.measure(gpus, described))
 
     def _describe(self, pids: set[int], deadline: float) -> dict[int, Reading]:
         describer = Describer()

@@ -38,6 +38,7 @@ _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError
 class Nvml:
     def __init__(self) -> None:
         self._is_open = False
+        self._loads_read_at: dict[int, float] = {}
 
     def count(self) -> int:
         try:
@@ -76,8 +77,13 @@ class Nvml:
             into["fan_pct"] = _optional(pynvml.nvmlDeviceGetFanSpeed, handle)
             into["encoder_pct"] = _optional(lambda: pynvml.nvmlDeviceGetEncoderUtilization(handle)[0])
             into["decoder_pct"] = _optional(lambda: pynvml.nvmlDeviceGetDecoderUtilization(handle)[0])
-        if "process_utilization" in extras and len(into.get("processes", ())) > 1:
-            _read_process_utilization(handle, into["processes"])
+        if "process_utilization" in extras:
+            # Back to the last reading, so that a burst between two samples is not missed.
+            now = time.time()
+            since = min(self._loads_read_at.get(index, now), now - _UTILIZATION_WINDOW_S)
+            self._loads_read_at[index] = now
+            if into.get("processes"):
+                _read_process_utilization(handle, into["processes"], since)
         if mig_mode is True:
             _read_instances(handle, into)
         elif isinstance(mig_mode, str) and "utilization_pct" not in into:  # a card in MIG mode has no utilisation
@@ -182,19 +188,19 @@ def _list_processes(handle: object, word: str) -> Any:
     return _first(lambda: getattr(pynvml, f"{name}_v3")(handle), lambda: getattr(pynvml, f"{name}_v2")(handle))
 
 
-def _read_process_utilization(handle: object, processes: list[Reading]) -> None:
+def _read_process_utilization(handle: object, processes: list[Reading], since: float) -> None:
     try:
-        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - _UTILIZATION_WINDOW_S) * 1e6))
-    except pynvml.NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_NOT_FOUND:  # which means that none of them worked
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int(since * 1e6))
+    except _ERRORS as error:
+        if getattr(error, "value", None) != pynvml.NVML_ERROR_NOT_FOUND:  # which means that none of them worked
             return
         samples = []
     loads: dict[int, list[int]] = {}
     for sample in samples:
-        loads.setdefault(sample.pid, []).append(sample.smUtil)
+        loads.setdefault(sample.pid, []).append(max(sample.smUtil, sample.encUtil, sample.decUtil))
     for process in processes:
         own = loads.get(process["pid"], [0])
-        process["utilization_pct"] = sum(own) // len(own)
+        process["utilization_pct"] = -(-sum(own) // len(own))  # rounded up: a little is not none
 
 
 def _read_instances(handle: object, into: Reading) -> None:

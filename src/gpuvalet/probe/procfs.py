@@ -8,16 +8,18 @@ MAX_ENVIRONMENT_BYTES = 1024 * 1024
 _FIRST_READ_BYTES = 16 * 1024  # a larger buffer costs more than the read itself
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_FORKED_WITHOUT_EXEC = 0x40
+_IO_COUNTERS = (b"rchar:", b"wchar:", b"read_bytes:", b"write_bytes:")  # the latter two also see mapped files
 
 
 class Stat:
     """The parts of /proc/PID/stat that we use."""
 
-    __slots__ = ("cpu_s", "group", "name", "parent", "pid", "ram_bytes", "start_ticks", "state", "threads")
+    __slots__ = ("_fields", "cpu_s", "group", "name", "parent", "pid", "ram_bytes", "start_ticks", "state", "threads")
 
     def __init__(self, pid: int, data: bytes) -> None:
         head, _, tail = data.rpartition(b") ")  # the name may itself hold ") "
-        fields = tail.split()
+        fields = self._fields = tail.split(None, 22)
         self.pid = pid
         self.name = _text(head.partition(b"(")[2])
         self.state = fields[0].decode()
@@ -26,6 +28,16 @@ class Stat:
         self.threads = int(fields[17])
         self.start_ticks = int(fields[19])
         self.ram_bytes = int(fields[21]) * _PAGE_BYTES
+
+    @property
+    def reaped_cpu_s(self) -> float:
+        """What its children had used when it reaped them."""
+        return (int(self._fields[13]) + int(self._fields[14])) / TICKS_PER_S
+
+    @property
+    def is_fork(self) -> bool:
+        """It still runs the program of the process that it was forked from."""
+        return bool(int(self._fields[6]) & _FORKED_WITHOUT_EXEC)
 
     @property
     def has_ended(self) -> bool:
@@ -69,6 +81,12 @@ def uid(pid: int) -> int | None:
     return None if real is None else int(real)
 
 
+def io_bytes(pid: int) -> int | None:
+    """All that it and its reaped children have read and written. Only its owner and root may know."""
+    words = (read(pid, "io") or b"").split()
+    return sum(int(words[words.index(name) + 1]) for name in _IO_COUNTERS if name in words) if words else None
+
+
 def resource_limits(pid: int) -> list[tuple[int, int]] | None:
     """Soft and hard limits, by RLIMIT number; -1 is none."""
     rows = [line[25:].split()[:2] for line in (read(pid, "limits") or b"").splitlines()[1:]]
@@ -94,17 +112,24 @@ def environment(pid: int | str, *names: str) -> dict[str, str]:
 
 
 def has_gpu_open(pid: int) -> bool | None:
+    paths = open_files(pid)
+    return None if paths is None else any(path.startswith("/dev/nvidia") for path in paths)
+
+
+def open_files(pid: int, most: int | None = None) -> Iterator[str] | None:
     try:
         descriptors = os.listdir(f"/proc/{pid}/fd")
     except OSError:
         return None
-    for descriptor in descriptors:
-        try:
-            if os.readlink(f"/proc/{pid}/fd/{descriptor}").startswith("/dev/nvidia"):
-                return True
-        except OSError:
-            continue
-    return False
+
+    def paths() -> Iterator[str]:
+        for descriptor in descriptors[:most]:
+            try:
+                yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
+            except OSError:
+                continue
+
+    return paths()
 
 
 def _text(data: bytes) -> str:

@@ -1,0 +1,107 @@
+"""What holds GPU memory, in the units in which it can be taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from gpuvalet.model.job import Grant
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.records import grants_from
+from gpuvalet.model.snapshot import Gpu, Process
+
+Pid = tuple[int, int]  # a PID and its start ticks
+
+SERVICE, ORPHAN, JOB, PROCESS = "service", "orphan", "job", "process"
+
+# Why a holder may not be ended. --force overrides the first two, and the third for a process that is named.
+WORKING, UNSURE, KEPT = "busy", "unknown", "kept"
+PROTECTED, NOT_YOURS, UNREACHABLE = "protected", "not_yours", "unreachable"
+
+
+@dataclass(frozen=True)
+class Holder:
+    kind: str
+    members: tuple[Pid, ...]  # the processes that end together; the first is the one that is shown
+    memory: tuple[Grant, ...]  # on each GPU; None is unknown
+    user: str | None = None
+    uid: int | None = None
+    command: str | None = None
+    job: int | None = None
+    service: str | None = None
+    rank: int = 0  # of a service's priority
+    idle_s: float | None = None
+    bar: Reason | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.members[0][0]
+
+    @property
+    def title(self) -> str:
+        if self.service:
+            return f"service {self.service}"
+        name = f"job {self.job}" if self.job else f"PID {self.pid}"
+        return f"{name} ({self.command.partition(' ')[0][:40]})" if self.command else name
+
+    @property
+    def memory_mib(self) -> int | None:
+        sizes = [share.memory_mib for share in self.memory if share.memory_mib is not None]
+        return sum(sizes) if len(sizes) == len(self.memory) else None
+
+    def is_on(self, device: Gpu) -> bool:
+        return any(share.is_on(device) for share in self.memory)
+
+    def mib_on(self, device: Gpu) -> int:
+        return sum(share.memory_mib or 0 for share in self.memory if share.is_on(device))
+
+
+@dataclass(frozen=True)
+class Stray:
+    """A process that has a GPU's device file open, and that the driver does not list."""
+
+    process: Process
+    gpus: tuple[int, ...]
+    group: int  # its process group
+    is_orphan: bool
+    is_working: bool = False
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Memory that no living process accounts for, or a process that no signal reaches, and what can be done."""
+
+    gpu: Grant  # with that memory
+    reason: Reason
+    pid: int | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    boot_id: str
+    devices: tuple[Gpu, ...]  # without their processes
+    holders: tuple[Holder, ...]
+    remarks: tuple[Remark, ...] = ()
+
+
+def survey_from(record: Mapping[str, Any]) -> Survey:
+    def known(kind: Any, values: Mapping[str, Any], **nested: Any) -> Any:
+        return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values} | nested)
+
+    holders = [
+        known(
+            Holder,
+            each,
+            members=tuple(map(tuple, each["members"])),
+            memory=grants_from(each["memory"]),
+            bar=each["bar"] and known(Reason, each["bar"]),
+        )
+        for each in record["holders"]
+    ]
+    remarks = [
+        Remark(known(Grant, each["gpu"]), known(Reason, each["reason"]), each["pid"]) for each in record["remarks"]
+    ]
+    return Survey(
+        record["boot_id"], tuple(known(Gpu, each) for each in record["devices"]), tuple(holders), tuple(remarks)
+    )

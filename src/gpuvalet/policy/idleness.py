@@ -1,0 +1,184 @@
+"""How long has each GPU process done nothing? Whatever is not known to be rest sets its time back to zero."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpuvalet.model.holder import UNSURE, WORKING, Pid
+from gpuvalet.model.idle import IdleRules
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.snapshot import MPS, Gpu, Process, Snapshot
+from gpuvalet.policy.occupancy import holders
+
+LEAST_IDLE_S = 3.0  # nothing is called idle on less than this, unless `idle.after` is shorter
+_LEAST_REST_S = 10.0  # for one that has been seen to work: it may be between two steps
+_BURST_S = 2.0  # so much of the CPU and I/O allowance may be spent at once, however close the samples are
+_CPU_TICK_S = 0.01
+_NEVER_RESTING = 2 / 3  # of a card's power limit
+_RELEARN_PER_S = 0.1 / 60  # likewise: how fast a higher draw with no load comes to count as rest
+
+_UNMEASURED = Reason(UNSURE, "another process of its run works, or it waits in the kernel")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One process, as of the last sample."""
+
+    memory: Mapping[int, int | None]  # by GPU
+    cpu_s: float | None = None
+    io_bytes: int | None = None
+    cpu_debt_s: float = 0.0  # used beyond the allowance
+    io_debt: float = 0.0
+    idle_s: float = 0.0
+    stir: Reason | None = None  # why it was not at rest
+    has_worked: bool = False
+
+
+@dataclass(frozen=True)
+class Watch:
+    at: float = 0.0  # on a clock that never steps, and runs on during a suspend
+    traces: Mapping[Pid, Trace] = field(default_factory=dict)
+    resting_w: Mapping[int, tuple[frozenset[int], float]] = field(default_factory=dict)  # by GPU, with its PIDs
+
+
+def advance(watch: Watch, snapshot: Snapshot, rules: IdleRules, now: float, most_gap_s: float) -> Watch:
+    """The watch with one more sample in it. After a longer gap than `most_gap_s`, it begins anew."""
+    elapsed_s = now - watch.at
+    before = watch.traces if 0 <= elapsed_s <= most_gap_s else {}
+    resting_w = {
+        gpu.index: draw for gpu in snapshot.gpus if (draw := _resting(gpu, watch, rules, elapsed_s if before else 0))
+    }
+    places: dict[Pid, list[tuple[Gpu, Process]]] = {}
+    stirs: dict[Pid, Reason | None] = {}
+    for gpu in snapshot.gpus:
+        processes = holders(gpu)
+        # Where the driver shows who works, the card's own readings say nothing more of the others.
+        card = None if _shows_who_works(gpu) else _card_stir(gpu, len(processes), rules, resting_w.get(gpu.index))
+        for process in processes:
+            if process.lineage:
+                key = process.lineage[0]
+                places.setdefault(key, []).append((gpu, process))
+                stirs[key] = _graver(stirs.get(key), _own_stir(gpu, process, rules) or card)
+    silent = {gpu.index for gpu in snapshot.gpus if gpu.failure or gpu.processes is None}
+    traces = {
+        key: _followed(before.get(key), found, stirs[key], silent, rules, elapsed_s) for key, found in places.items()
+    }
+    return Watch(now, _with_runs(traces, [found[0][1] for found in places.values()]), resting_w)
+
+
+def doubt(trace: Trace | None, rules: IdleRules) -> Reason | None:
+    """Why the process cannot be called idle; None when it is."""
+    if trace is None or trace.stir:
+        return trace.stir if trace else Reason(UNSURE, "it has not been watched")
+    if trace.has_worked and trace.idle_s < min(_LEAST_REST_S, rules.after_s):
+        return Reason(WORKING, "it worked a moment ago")
+    if is_young(trace, rules):
+        return Reason(UNSURE, "it has not been watched for long enough")
+    return None
+
+
+def is_young(trace: Trace, rules: IdleRules) -> bool:
+    """A few more seconds of watching may show it to be idle."""
+    return not trace.stir and not trace.has_worked and trace.idle_s < min(LEAST_IDLE_S, rules.after_s)
+
+
+def _shows_who_works(gpu: Gpu) -> bool:
+    """Under MPS it does not: the work of all is booked to the server."""
+    processes = gpu.processes or ()
+    loads = [process.utilization_pct for process in processes]
+    return any(loads) and None not in loads and not gpu.failure and all(process.kind != MPS for process in processes)
+
+
+def _own_stir(gpu: Gpu, process: Process, rules: IdleRules) -> Reason | None:
+    if (process.utilization_pct or 0) > rules.gpu_pct:
+        return Reason(WORKING, f"it is working on {gpu.label} ({process.utilization_pct}%)")
+    return None
+
+
+def _card_stir(gpu: Gpu, sharers: int, rules: IdleRules, resting: tuple[object, float] | None) -> Reason | None:
+    has_own_loads = all(process.utilization_pct is not None and process.kind != MPS for process in gpu.processes or ())
+    if gpu.failure or (gpu.utilization_pct is None and not has_own_loads):
+        return Reason(UNSURE, f"the driver does not say whether {gpu.label} is working")
+    if (gpu.utilization_pct or 0) > rules.gpu_pct:
+        if sharers == 1:
+            return Reason(WORKING, f"it is working on {gpu.label} ({gpu.utilization_pct}%)")
+        return Reason(UNSURE, f"{gpu.label} is working, and the driver does not say for whom")
+    if resting and gpu.power_w and gpu.power_limit_w:
+        most_w = min(resting[1], gpu.power_limit_w * _NEVER_RESTING) + gpu.power_limit_w * rules.power_pct / 100
+        if gpu.power_w > most_w:
+            return Reason(UNSURE, f"{gpu.label} draws {gpu.power_w:.0f} W, more than it does at rest")
+    return None
+
+
+def _resting(gpu: Gpu, watch: Watch, rules: IdleRules, elapsed_s: float) -> tuple[frozenset[int], float] | None:
+    """The least that the card has lately drawn with these very processes on it: each context may hold it higher."""
+    if gpu.power_w is None or not gpu.processes:
+        return None
+    pids = frozenset(process.pid for process in gpu.processes)
+    known_pids, known_w = watch.resting_w.get(gpu.index, (None, 0.0))
+    if (gpu.utilization_pct or 0) <= rules.gpu_pct:
+        known_w += (gpu.power_limit_w or 0) * _RELEARN_PER_S * elapsed_s
+    return pids, min(known_w, gpu.power_w) if known_pids == pids else gpu.power_w
+
+
+def _followed(
+    last: Trace | None,
+    places: Sequence[tuple[Gpu, Process]],
+    stir: Reason | None,
+    silent: set[int],
+    rules: IdleRules,
+    elapsed_s: float,
+) -> Trace:
+    process = places[0][1]
+    memory = {gpu.index: each.memory_mib for gpu, each in places}
+    for index in sorted(silent.intersection(last.memory if last else ())):
+        memory[index] = None
+        stir = stir or Reason(UNSURE, f"it is also on GPU {index}, which cannot be read")
+    if process.cpu_s is None:
+        stir = stir or _UNMEASURED
+    cpu_debt_s = io_debt = idle_s = 0.0
+    # Totals that have shrunk come from a new sampler, and say nothing of the time in between.
+    if last and last.cpu_s is not None and process.cpu_s is not None and process.cpu_s >= last.cpu_s:
+        cpu_rate, io_rate = rules.cpu_pct / 100, rules.io_kib_per_s * 1024
+        cpu_debt_s = max(last.cpu_debt_s + process.cpu_s - last.cpu_s - cpu_rate * elapsed_s, 0)
+        if process.io_bytes is not None and last.io_bytes is not None:
+            io_debt = max(last.io_debt + process.io_bytes - last.io_bytes - io_rate * elapsed_s, 0)
+        most_cpu_s, most_io = cpu_rate * _BURST_S + _CPU_TICK_S, io_rate * _BURST_S
+        if cpu_debt_s > most_cpu_s:
+            stir = _graver(stir, Reason(WORKING, "it is working on the CPU"))
+        elif io_debt > most_io:
+            stir = _graver(stir, Reason(WORKING, "it is reading or writing"))
+        elif memory != last.memory:
+            stir = stir or Reason(WORKING, "its GPU memory is changing")
+        # Half is kept, so that steady light work shows again at once, and a single tick after a burst does not.
+        cpu_debt_s = most_cpu_s / 2 if cpu_debt_s > most_cpu_s else cpu_debt_s
+        io_debt = most_io / 2 if io_debt > most_io else io_debt
+        idle_s = 0.0 if stir or last.stir else last.idle_s + elapsed_s
+    has_worked = bool(last and last.has_worked and idle_s < _LEAST_REST_S) or bool(stir and stir.code == WORKING)
+    return Trace(memory, process.cpu_s, process.io_bytes, cpu_debt_s, io_debt, idle_s, stir, has_worked)
+
+
+def _with_runs(traces: dict[Pid, Trace], processes: Sequence[Process]) -> dict[Pid, Trace]:
+    """The processes of one job, or a GPU process and those below it, rest only together."""
+    runs: dict[object, list[Pid]] = {}
+    for process in processes:
+        top = next(member for member in reversed(process.lineage) if member in traces)
+        for name in (top, process.job) if process.job else (top,):
+            runs.setdefault(name, []).append(process.lineage[0])
+    joined = dict(traces)
+    for members in runs.values():
+        if stirring := next(((key[0], stir) for key in members if (stir := traces[key].stir)), None):
+            pid, stir = stirring
+            is_work = stir.code == WORKING
+            shared = Reason(stir.code, f"PID {pid} of the same run {'is' if is_work else 'may be'} working")
+            for key in members:
+                if not traces[key].stir:
+                    has_worked = is_work or traces[key].has_worked
+                    joined[key] = replace(traces[key], idle_s=0.0, stir=shared, has_worked=has_worked)
+    return joined
+
+
+def _graver(first: Reason | None, second: Reason | None) -> Reason | None:
+    """Work that is seen says more than a doubt."""
+    return first if first and (first.code == WORKING or not second or second.code != WORKING) else second
