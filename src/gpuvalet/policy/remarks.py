@@ -1,0 +1,72 @@
+"""Explain memory that no living process accounts for, and processes that no signal reaches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gpuvalet.model.holder import Remark, Stray
+from gpuvalet.model.job import Grant
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.snapshot import Gpu, Snapshot
+from gpuvalet.model.units import format_memory
+from gpuvalet.policy import occupancy
+from gpuvalet.policy.eligibility import lost_mib
+from gpuvalet.policy.freeing import LOST
+
+ZOMBIE, STUCK, UNLISTED = "zombie", "stuck", "unlisted"
+_MOST_UNLISTED = 8
+
+
+class Ailment(NamedTuple):
+    code: str  # ZOMBIE or STUCK
+    name: str
+    parent: int
+    parent_name: str
+
+
+def remarks_on(
+    snapshot: Snapshot, strays: Sequence[Stray], ailments: Mapping[int, Ailment], *, sees_all: bool
+) -> Iterator[Remark]:
+    for device in snapshot.devices:
+        own = [stray for stray in strays if device.index in stray.gpus] if lost_mib(device) else []
+        if lost := lost_mib(device):
+            yield Remark(Grant.of(device, lost), _lost(device, lost, own, sees_all))
+        for process in (*occupancy.holders(device), *(stray.process for stray in own)):
+            if ailment := ailments.get(process.pid):
+                yield Remark(Grant.of(device, process.memory_mib), _ailing(process.pid, ailment), process.pid)
+        for process in [stray.process for stray in own if not stray.is_orphan][:_MOST_UNLISTED]:
+            what = f"PID {process.pid} ({process.user or '?'}, {(process.command or '?')[:40]})"
+            advice = f"If it is a leftover and not a monitor: `gpu kill --force {process.pid}`."
+            reason = Reason(UNLISTED, f"{what} has it open, and the driver does not list it.", advice)
+            yield Remark(Grant.of(device), reason, process.pid)
+
+
+def _lost(device: Gpu, lost: int, strays: Sequence[Stray], sees_all: bool) -> Reason:
+    gone = [str(process.pid) for process in occupancy.holders(device) if process.hidden]
+    where = (
+        f"is listed under PID {', '.join(gone[:5])}, which has ended or is hidden" if gone else "belongs to no process"
+    )
+    if any(stray.is_orphan for stray in strays):
+        advice = "Orphans of a process that has died still have the GPU open."
+    elif not sees_all:
+        advice = "Only root can see whether others' processes have it open: try with sudo."
+    elif strays:
+        advice = ""
+    else:
+        advice = (
+            "No process here has the GPU open. Look in the host or other containers; "
+            "failing that, only a reboot or a GPU reset by an admin frees it."
+        )
+    return Reason(LOST, f"{format_memory(lost)} {where}.", advice)
+
+
+def _ailing(pid: int, ailment: Ailment) -> Reason:
+    if ailment.code == STUCK:
+        advice = "No signal reaches it until the driver or a disk answers. See `sudo dmesg`; it may take a reboot."
+        return Reason(STUCK, f"PID {pid} ({ailment.name}) is stuck in the kernel.", advice)
+    parent = f"its parent, PID {ailment.parent} ({ailment.parent_name})"
+    if ailment.parent <= 1:
+        return Reason(ZOMBIE, f"PID {pid} ({ailment.name}) is a zombie.", f"If {parent}, never reaps it, reboot.")
+    advice = f"No signal ends it. It goes once {parent}, reaps it or is itself ended."
+    return Reason(ZOMBIE, f"PID {pid} ({ailment.name}) is a zombie.", advice)

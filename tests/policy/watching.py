@@ -1,0 +1,36 @@
+"""Processes that have been watched for a while."""
+
+from dataclasses import replace
+
+from gpuvalet.model.config import Config
+from gpuvalet.model.holder import Survey
+from gpuvalet.model.idle import IdleRules
+from gpuvalet.policy import idleness
+from gpuvalet.policy.eligibility import Scene, holders_of
+from tests.policy.builders import process
+
+RULES = IdleRules(is_set=True, after_s=60, grace_s=20, action="stop")
+INTERVAL_S, MOST_GAP_S = 2, 7
+
+
+def resting(gib=1, under=None, **details):
+    readings = {"uid": 1000, "utilization_pct": 0, "cpu_s": 0.0, "io_bytes": 0, "command": "train.py"}
+    made = process(gib, **readings | details)
+    return replace(made, lineage=((made.pid, 5), *(under.lineage if under else ((1, 1),))))
+
+
+def key(each):
+    return each.lineage[0]
+
+
+def watched(*snapshots, rules=RULES, watch=None, interval_s=INTERVAL_S):
+    watch = watch or idleness.Watch()
+    for snapshot in snapshots:
+        watch = idleness.advance(watch, snapshot, rules, watch.at + interval_s, MOST_GAP_S)
+    return watch
+
+
+def surveyed(snapshot, config=None, samples=40, **scene):
+    config = config or Config(idle=RULES)
+    holders = holders_of(snapshot, Scene(config, watched(*[snapshot] * samples, rules=config.idle), **scene))
+    return Survey("boot", tuple(snapshot.devices), tuple(holders))
