@@ -139,8 +139,10 @@ def _keep_daemon(home: Home, shared: bool, *, yes: bool) -> None:
     """Only a daemon brings services back, and after a reboot only one that starts by itself."""
     from gpuvalet.cli.commands import daemon
     from gpuvalet.daemon import install, launch
+    from gpuvalet.daemon.client import ask_if_up
 
-    launch.start(home, stay=not home.is_system)
+    if not (home.is_system and ask_if_up(home, {"op": "ping"})):
+        launch.start(home, stay=not home.is_system)  # which leaves the system's to systemd, and says so
     if shared or os.path.exists(install.user_unit()):
         return
     if not install.has_systemd():
