@@ -89,7 +89,9 @@ def test_the_reference_names_every_command_option_and_key():
     for name, parser in command_parsers().items():
         options = [option for action in parser._actions for option in action.option_strings if option.startswith("--")]
         assert [word for word in (f"gpu {name}", *options) if word not in commands] == []
-    assert [key for key in KEYS if f"\n{key[-1]} = " not in configuration] == []
+    services = (DOCS / "services.md").read_text()
+    assert [key for key in KEYS if key[0] == "services" and f"`{key[-1]}`" not in services] == []
+    assert [key for key in KEYS if key[0] != "services" and f"\n{key[-1]} = " not in configuration] == []
 
 
 def test_simulate_prints_a_result_for_each_row(machine):

@@ -10,7 +10,7 @@ from gpuvalet.probe.service_roots import roots_of
 
 def with_services(snapshot: Snapshot, standings: Collection[Standing], steward: str) -> Snapshot:
     services = [standing.service for standing in standings]
-    roots = roots_of(services, snapshot)
+    roots = roots_of(services, snapshot, steward)
     for standing in standings:
         if not standing.service.is_unnamed:  # a worker stays the service's when its parent has gone
             roots[standing.name].update(standing.processes)

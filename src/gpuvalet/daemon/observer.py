@@ -134,7 +134,7 @@ class Observer:
         if self.snapshot and self.snapshot.failure:
             return config.sampling_interval_s if ledger.queue else _NO_DRIVER_INTERVAL_S
         is_booked = any(booking.start <= self._clock() for booking in ledger.bookings)
-        has_work = ledger.running or ledger.queue or is_booked
+        has_work = ledger.running or ledger.queue or is_booked or any(each.is_away for each in ledger.services.values())
         if time.monotonic() < max(self._hurry_until, self._brisk_until if has_work else 0):
             return min(config.sampling_interval_s, _BRISK_INTERVAL_S)
         # Whoever sets a short interval, or has something to be watched, gets the interval as it is.

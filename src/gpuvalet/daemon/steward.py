@@ -18,7 +18,7 @@ from gpuvalet.daemon.observer import Observer
 from gpuvalet.model.config import Config
 from gpuvalet.model.notice import Notice
 from gpuvalet.model.process_id import ProcessId
-from gpuvalet.model.service import ASIDE, DOZING, FAILED, STARTING, STOPPING, Service, Standing
+from gpuvalet.model.service import DOZING, FAILED, STARTING, STOPPING, Service, Standing
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.policy import stewardship
 from gpuvalet.policy.actions import Displace, Start
@@ -193,24 +193,18 @@ class Steward:
     def _kill(self, standing: Standing) -> None:
         """Its main process goes too, or it might start new workers."""
         own = [process.lineage[0] for holding in self.held()[standing.name] for process in holding.own]
-        roots = roots_of([standing.service], self._observer.snapshot or Snapshot())[standing.name]
+        roots = roots_of([standing.service], self._observer.snapshot or Snapshot(), self._observer.steward)[
+            standing.name
+        ]
         for pid, ticks in (*roots, *own):
             signals.send(ProcessId(pid, ticks, host.boot_id()), signal.SIGKILL)
 
     def _keep_watch(self) -> None:
-        now = self._clock()
         self._guardian.keep(is_needed=bool(self.away))
         for standing in self._ledger.services.values():
-            if standing.state in (DOZING, STOPPING) or (
-                standing.state == STARTING and not self._is_under_orders(standing)
-            ):
+            is_loading = standing.state == STARTING and not self._is_under_orders(standing)
+            if standing.state in (DOZING, STOPPING) or is_loading:
                 self._observer.hurry()
-            elif standing.due is not None and standing.due > now:
-                self._events.wake_in(standing.due - now)
-            elif standing.due is not None or standing.state == ASIDE:
-                is_about_to = now < max(standing.since, standing.due or 0) + 2 * stewardship.SLEEP_S
-                if is_about_to and not any(job_id in self._ledger.running for job_id in standing.jobs):
-                    self._observer.hurry()
 
     def _tell_of_trouble(self, before: Standing, after: Standing) -> None:
         if after.state == FAILED:

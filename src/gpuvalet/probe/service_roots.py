@@ -15,8 +15,8 @@ _CLOCK_SLACK_S = 5
 _HOSTS = ("tmux", "screen", "SCREEN", "sshd", "systemd", "gpuvalet", "gpu")
 
 
-def roots_of(services: Sequence[Service], snapshot: Snapshot) -> dict[str, set[tuple[int, int]]]:
-    """(pid, start ticks) by service. All below a root is that service's too."""
+def roots_of(services: Sequence[Service], snapshot: Snapshot, steward: str = "root") -> dict[str, set[tuple[int, int]]]:
+    """(pid, start ticks) by service. All below a root is that service's too. `steward` runs the daemon."""
     roots: dict[str, set[tuple[int, int]]] = {service.name: set() for service in services}
     for service in services:
         if service.pidfile:
@@ -26,7 +26,9 @@ def roots_of(services: Sequence[Service], snapshot: Snapshot) -> dict[str, set[t
                 if not service.gpus or any(
                     part.is_called(name) for part in (gpu, *gpu.devices) for name in service.gpus
                 ):
-                    roots[service.name].update(root for each in gpu.processes or () for root in _matched(service, each))
+                    roots[service.name].update(
+                        root for each in gpu.processes or () for root in _matched(service, each, steward)
+                    )
     return roots
 
 
@@ -49,9 +51,11 @@ def _from_pidfile(path: str) -> Iterator[tuple[int, int]]:
         yield pid, process.start_ticks
 
 
-def _matched(service: Service, process: Process) -> Iterator[tuple[int, int]]:
+def _matched(service: Service, process: Process, steward: str) -> Iterator[tuple[int, int]]:
     """The process itself, or the nearest above it: a worker often gives itself another title."""
-    if process.job or process.notebook or service.user not in (None, process.user):
+    # Somebody else may well run the same program.
+    is_its_users = process.user == (service.user or steward) or (process.container and not process.is_users_own)
+    if process.job or process.notebook or not is_its_users:
         return
     for pid, ticks in takewhile(lambda member: member[0] > 1, process.lineage):
         member = procfs.stat(pid)

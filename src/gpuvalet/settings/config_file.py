@@ -80,6 +80,8 @@ def parse_config(text: str, path: str) -> Config:
     tables: defaultdict[tuple[str, ...], dict[str, Any]] = defaultdict(dict)
     for key, value in _settings(document, ()):
         with placed(*key):
+            if key[0] == "services" and len(key) < 3:
+                raise BadInput("each service is a table of its own.", "Write [services.NAME], and its keys below that.")
             if _general(key) not in KEYS:
                 raise BadInput("unknown key.", _nearest(key, value))
             field, read = KEYS[_general(key)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from sqlite3 import Connection
 
 from gpuvalet.model.records import Record, standing_from, to_record
-from gpuvalet.model.service import Standing
+from gpuvalet.model.service import ASIDE, FAILED, Standing
 from gpuvalet.store import journal
 
 _FACT = "services"
@@ -14,10 +14,16 @@ _FACT = "services"
 def load(database: Connection, boot_id: str) -> dict[str, Standing]:
     stored = journal.fact(database, _FACT, {"boot_id": boot_id, "standings": []})
     standings = list(map(standing_from, stored["standings"]))
-    if stored["boot_id"] != boot_id:  # those numbers name other processes now
-        standings = [replace(standing, processes=(), strangers=()) for standing in standings]
+    if stored["boot_id"] != boot_id:
+        standings = list(map(_after_reboot, standings))
     return {standing.name: standing for standing in standings}
 
 
 def as_facts(standings: Iterable[Standing], boot_id: str) -> Record:
     return {_FACT: {"boot_id": boot_id, "standings": list(map(to_record, standings))}}
+
+
+def _after_reboot(standing: Standing) -> Standing:
+    """Its PIDs name other processes now, and its starts may have failed only because the machine was going down."""
+    state = ASIDE if standing.state == FAILED else standing.state
+    return replace(standing, state=state, processes=(), strangers=(), failures=0)
