@@ -4,11 +4,20 @@ import shlex
 import pytest
 
 from gpuvalet.model.records import to_record
-from gpuvalet.model.service import KILL, LOOK, START, STOP, SYSTEMD, Report, Service, Sighting
+from gpuvalet.model.service import KILL, LOOK, PODMAN, START, STOP, SYSTEMD, Report, Service, Sighting
 from tests.machine import until
 from tests.real import test_systemd
 from tests.real.booted import OTHER, OWNER, OWNERS_GPU, Booted
-from tests.real.service_yard import QUICK, await_state, displace, starts_of, table, whole_card, worker
+from tests.real.components import make_bare_root, require
+from tests.real.service_yard import (
+    QUICK,
+    await_state,
+    displace,
+    starts_of,
+    table,
+    whole_card,
+    worker,
+)
 
 pytestmark = [pytest.mark.real, pytest.mark.parametrize("box", ["pure v2"], indirect=True)]
 
@@ -125,6 +134,30 @@ def test_a_unit_that_ignores_term_is_killed_for_good(box):
 def test_a_unit_that_keeps_failing_fails_its_start(box):
     write(box, "/etc/systemd/system/app.service", "[Service]\nExecStart=false\nRestart=always\n")
     assert "journalctl -u app.service" in order(box, START, ready=("false",)).error
+
+
+def test_a_podman_container_that_a_unit_runs_is_steered_by_that_unit(box):
+    require("podman", "crun")
+    settings = '[containers]\nkeyring = false\n[engine]\nruntime = "crun"\ncgroup_manager = "cgroupfs"\n'
+    write(box, "/etc/containers/containers.conf", settings)
+    storage = '[storage]\ndriver = "vfs"\nrunroot = "/run/containers"\ngraphroot = "/var/lib/containers"\n'
+    write(box, "/etc/containers/storage.conf", storage)
+    podman = [  # as Quadlet writes it, but with no cgroups, which a container in a container cannot have
+        *("podman", "run", "--name=app", "--replace", "--rm", "-d", "--sdnotify=conmon", "--cgroups=disabled"),
+        *("--network=none", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024", "-v", "/usr:/usr:ro"),
+        *("--rootfs", str(make_bare_root(box.folder / "bare")), "timeout", "600", "sleep", "600"),
+    ]
+    unit = "[Service]\nType=notify\nNotifyAccess=all\nDelegate=yes\nKillMode=mixed\nRestart=always\n"
+    unit += f"Environment=PODMAN_SYSTEMD_UNIT=%n\nExecStart={shlex.join(podman)}\nExecStop=podman rm -f -i app\n"
+    write(box, "/etc/systemd/system/runs-app.service", unit)
+    box.call("systemctl", "start", "runs-app", expect=None)
+    if box.property_of("runs-app", "ActiveState") != "active":
+        pytest.skip(f"Podman cannot start a container here: {box.call('journalctl', '-g', 'Error')[-400:]}")
+    app = {"manager": PODMAN, "target": "app"}
+    for verb in (STOP, KILL):
+        assert [order(box, LOOK, **app), order(box, verb, **app)] == [UP, DOWN]
+        until(lambda: box.property_of("runs-app", "ActiveState") in ("inactive", "failed"), "the unit to be down")
+        assert order(box, START, **app) == UP
 
 
 # End to end

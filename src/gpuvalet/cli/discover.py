@@ -65,7 +65,7 @@ def _find(home: Home, config: Config, shared: bool) -> list[Candidate]:
 
     steward = user_name(0 if shared else os.geteuid())
     snapshot = attribute(_sample(home), read_overview(home).running)
-    snapshot = name_services(snapshot, config.services, roots_of(config.services, snapshot), steward)
+    snapshot = name_services(snapshot, config.services, roots_of(config.services, snapshot, steward), steward)
     found = candidates(
         snapshot, survey.engines_of(snapshot), survey.own_unit(), [each.name for each in config.services]
     )

@@ -204,7 +204,9 @@ class Orders:
     def _patience_s(self, launch: launcher.Launch | None) -> float:
         if self._service.running and not launch:  # the manager has started it, and `running` may lag
             return self._service.start_timeout_s
-        return _APPEAR_S if launch or isinstance(self._manager, Podman) else 0
+        if isinstance(self._manager, Podman) and self._manager.is_left_to_unit:
+            return _APPEAR_S
+        return _APPEAR_S if launch else 0
 
     def _what_it_lacks(self, up_s: float, left_s: float) -> str:
         if not self._service.ready:

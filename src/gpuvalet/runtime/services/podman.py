@@ -16,6 +16,7 @@ class Podman(Containers):
     def __init__(self, name: str, service: Service, runner: Runner, files: ServiceFiles) -> None:
         super().__init__(PODMAN, service, runner, partial(named, runner, PODMAN, name))
         self._files = files
+        self.is_left_to_unit = False  # which takes a moment to make the container
 
     def obstacle(self) -> str | None:
         unit = self._unit()
@@ -35,6 +36,7 @@ class Podman(Containers):
     def start(self) -> None:
         if not self.is_up() and (name := self._files.recall(_TOPIC)):
             self._unit_called(name).start()
+            self.is_left_to_unit = True
         else:
             super().start()
 
