@@ -24,7 +24,7 @@ from gpuvalet.policy import stewardship
 from gpuvalet.policy.actions import Displace, Start
 from gpuvalet.policy.holdings import Holding, holdings, keys_of
 from gpuvalet.policy.returning import due_back
-from gpuvalet.policy.stewardship import Progress, Step
+from gpuvalet.policy.steps import Progress, Step
 from gpuvalet.probe import host
 from gpuvalet.probe.service_roots import roots_of
 from gpuvalet.runtime import signals

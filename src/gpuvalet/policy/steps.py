@@ -1,0 +1,35 @@
+"""What a service's steps are made of, and the one way to change its state."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuvalet.model.event import Event
+from gpuvalet.model.service import TRANSITIONS, Report, Standing
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The order that was given in the present state."""
+
+    verb: str
+    age_s: float
+    report: Report | None = None
+    done_for_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Step:
+    standing: Standing
+    event: Event | None = None
+    order: str | None = None
+    kills: bool = False  # its own GPU processes get SIGKILL
+
+
+def moved(standing: Standing, state: str, now: float, **changes: Any) -> Standing:
+    if state not in TRANSITIONS[standing.state]:
+        raise ValueError(f"service {standing.name} cannot go from {standing.state} to {state}")
+    return replace(standing, state=state, since=now, **changes)
+
+
+def event_of(standing: Standing, action: str, reason: str | None = None, **details: Any) -> Event:
+    return Event(f"service_{action}", reason, target=f"service {standing.name}", **details)
