@@ -105,6 +105,16 @@ def test_a_container_that_dies_while_it_loads_is_quoted(docker, machine, loop):
     assert "CUDA out of memory" in report.error
 
 
+def test_a_start_waits_for_an_engine_that_is_not_yet_up(docker, machine, loop, folder):
+    docker("create", *run_words(machine, "app", 0, 3000)[1:])
+    app = Service("app", DOCKER, "app")
+    stop(docker.process)
+    starting = loop.send(START, app)
+    assert loop.do(LOOK, app).sighting.is_up is None
+    docker.process = test_docker.Docker(folder).process
+    assert loop.finish(starting) == UP
+
+
 def test_a_compose_service_of_two_projects_is_ambiguous(docker, machine, loop):
     for project in ("one", "two"):
         compose_up(docker, machine, project)

@@ -32,6 +32,7 @@ from gpuvalet.runtime.services.systemd import Unit
 from gpuvalet.runtime.services.trouble import Trouble, failed
 
 _KILL_S = 5.0
+_MANAGER_S = 45.0
 _APPEAR_S = 20.0  # after a start that left no process behind, for the service to be seen up
 _STAY_S = 0.25  # with no `ready`, so that a program that dies at once is not taken for started
 
@@ -135,6 +136,7 @@ class Orders:
     # Coming back
 
     def _start(self, asleep: bool) -> None:
+        self._await_manager()
         deadline = time.monotonic() + self._service.start_timeout_s
         for _ in _moments(deadline):
             if not launcher.is_under_way(self._files) or self._is_up():
@@ -148,6 +150,14 @@ class Orders:
             deadline = time.monotonic() + self._service.start_timeout_s
             launch = self._set_going()
         self._await_ready(launch, deadline)
+
+    def _await_manager(self) -> None:
+        """At boot a user's daemon cannot be ordered after the system's engine, nor root's after a user's manager."""
+        if self._manager and not self._service.running:
+            for _ in _moments(time.monotonic() + min(self._service.start_timeout_s, _MANAGER_S)):
+                with contextlib.suppress(Trouble):
+                    self._manager.is_up()
+                    return
 
     def _wake(self) -> None:
         wake, timeout_s = self._service.wake, self._service.start_timeout_s
