@@ -60,7 +60,7 @@ def test_only_the_idle_are_stopped_and_their_owner_is_told_why(make_shared, user
 
 @pytest.mark.parametrize("way_out", ["work", "keep"])
 def test_work_or_a_keep_cancels_the_stop(machine, way_out):
-    machine.configure(rules(grace="3s"))
+    machine.configure(rules(grace="4s"))
     machine.gpu("daemon", "start")
     first = machine.occupy(0, *IDLE)
     until(lambda: events(machine, "idle_warning"))
@@ -125,3 +125,14 @@ def test_a_pid_that_has_passed_to_another_process_is_never_signalled(machine, mo
         with pytest.raises(Failure, match="malformed"):
             ask(machine, monkeypatch, op="end", targets=targets)
     assert worker.poll() is None
+
+
+def test_a_job_is_not_idle_while_any_of_its_processes_works_and_is_cancelled_once_it_is(machine):
+    machine.configure(rules(grace="0s"))
+    script = f"{' '.join(machine.train(*IDLE))} & (while [ ! -e go ]; do :; done &); wait"
+    job = machine.submit("--", "sh", "-c", script)
+    machine.starts(1)
+    assert machine.occupy(1, *IDLE).wait(30) == -signal.SIGTERM  # it began to rest later
+    assert machine.job(job)["state"] == "running"
+    (machine.cwd / "go").touch()
+    assert "idle for" in machine.job(job, "cancelled")["reason"]

@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuvalet.model.config import Config
@@ -58,6 +58,12 @@ def test_a_job_ends_whole_unless_it_only_hosts_the_process_or_the_asker():
     assert jobs(resting(job=7), spared={keeper[:2]}) == [None, None]
     assert jobs(resting(job=7), replace(job, summary="jupyter-lab --no-browser")) == [None, None]
     assert jobs(resting(job=7, notebook="a.ipynb"))[0] is None
+
+
+def test_a_jobs_container_is_its_owners_to_end_and_nobody_elses():
+    snapshot, jobs = machine(gpu(0, resting(job=7, uid=0, container="train"))), {7: running(7, [0])}
+    (own,), (others,) = (surveyed(snapshot, jobs=jobs, only_uid=uid).holders for uid in (1000, 1001))
+    assert (own.job, own.uid, own.bar, others.bar.code) == (7, 1000, None, "not_yours")
 
 
 def test_a_kernel_is_chosen_and_never_its_server():
@@ -134,6 +140,7 @@ def histories(draw):
     return samples, [each for each, _ in placed], traits
 
 
+@settings(max_examples=400)
 @given(histories(), st.sampled_from([None, 16, 20, 23]), st.booleans())
 def test_nobody_busy_protected_kept_or_unknown_is_ever_picked(history, gib, force):
     samples, processes, traits = history
@@ -157,7 +164,7 @@ def test_nobody_busy_protected_kept_or_unknown_is_ever_picked(history, gib, forc
     def traits_of_all_who_end(holder):
         """Worked out afresh: a signal reaches the owner's processes below, and a cancel the whole job."""
         below = [each for each in processes if set(holder.members) & set(each.lineage) and each.uid == holder.uid]
-        in_job = [each for each in processes if holder.job and each.job == holder.job and each.uid == holder.uid]
+        in_job = [each for each in processes if holder.job and each.job == holder.job]
         return set().union(*(traits[each.pid] for each in below + in_job))
 
     for holder in unasked:

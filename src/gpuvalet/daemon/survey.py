@@ -46,8 +46,9 @@ def scene_of(
     """With no asker, it is the daemon's own."""
     caller, their_process = asker or (accounts.of(os.geteuid()), None)
     is_admin, names = caller.is_admin(config), set(config.idle.protected_users)
-    processes = [*_processes_of(snapshot), *(stray.process for stray in strays)]
-    owners = [accounts.of(uid) for uid in {each.uid for each in processes} if uid is not None] if names else []
+    uids = {each.uid for each in _processes_of(snapshot)} | {stray.process.uid for stray in strays}
+    uids |= {job.uid for job in jobs.values()}
+    owners = [accounts.of(uid) for uid in uids if uid is not None] if names else []
     spared = [process for each in (identify_own(os.getpid()), their_process) if each for process in tree.lineage(each)]
     return Scene(
         config,
@@ -93,8 +94,13 @@ def survey(
             break
         snapshot, watch = yield from _sound(look)
     elapsed_s = time.monotonic() - began
-    strays = [now for stray in strays if (now := _watched(stray, elapsed_s, config))]
-    ailments = {pid: ailment for pid, then in suspects.items() if then and (ailment := _ailment(then))}
+    listed = {process.pid for process in _processes_of(snapshot)}
+    strays = [
+        now for stray in strays if stray.process.pid not in listed and (now := _watched(stray, elapsed_s, config))
+    ]
+    ailments = {
+        pid: ailment for pid, then in suspects.items() if then and (ailment := _ailment(then, elapsed_s >= least_s))
+    }
     scene = scene_for(snapshot, watch, strays)
     if pids:
         holders = eligibility.holders_named(pids, snapshot, scene, strays)
@@ -143,11 +149,11 @@ def _watched(stray: Stray, elapsed_s: float, config: Config) -> Stray | None:
     return replace(stray, is_working=is_working)
 
 
-def _ailment(then: procfs.Stat) -> Ailment | None:
+def _ailment(then: procfs.Stat, is_a_while_ago: bool) -> Ailment | None:
     stat = procfs.stat(then.pid)
     if stat is None or stat.start_ticks != then.start_ticks:
         return None
-    is_stuck = stat.state == then.state == "D" and stat.cpu_s == then.cpu_s
+    is_stuck = is_a_while_ago and stat.state == then.state == "D" and stat.cpu_s == then.cpu_s
     if not is_stuck and not stat.has_ended:
         return None
     parent = procfs.stat(stat.parent)

@@ -44,8 +44,7 @@ def begin(order: Order, survey: Survey, endings: Endings, caller: Account, grace
             outcomes.append([Reason(SPARED, f"was left alone: {objection}")])
         else:
             holder, action = by_member[first], "kill" if order.is_named else "free"
-            reason = f"{caller.user} ran `gpu {action}{' --force' if holder.bar else ''}`, and {_standing(holder)}"
-            endings.begin(holder, action, reason, caller.uid, grace_s)
+            endings.begin(holder, action, _reason(holder, caller.user, action), caller.uid, grace_s)
             outcome = endings.outcome_of(first)
             assert outcome is not None
             outcomes.append(outcome)
@@ -62,7 +61,8 @@ def _objection(holder: Holder | None, members: Sequence[Pid], job: int | None, o
     )
 
 
-def _standing(holder: Holder) -> str:
+def _reason(holder: Holder, user: str, action: str) -> str:
     if holder.bar:
-        return holder.bar.text
-    return "it was an orphan" if holder.idle_s is None else f"it had been idle for {format_duration(holder.idle_s)}"
+        return f"{user} ran `gpu {action} --force`, though {holder.bar.text}"
+    state = "was an orphan" if holder.idle_s is None else f"had been idle for {format_duration(holder.idle_s)}"
+    return f"{user} ran `gpu {action}`, and it {state}"

@@ -18,6 +18,7 @@ from gpuvalet.policy.attribution import with_processes
 from gpuvalet.policy.holdings import holdings
 
 _DISPLAY_SERVERS = ("X", "Xorg", "Xwayland", "Xvnc", "Xvfb", "sway", "weston")
+_PROTECTED_USER = Reason(kinds.PROTECTED, "idle.protect_users protects it")
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,9 @@ class _Machine:
         elif _untouchable(first, scene):  # it stays, so those below it are judged by themselves
             kind, others, job = kinds.PROCESS, [], None
         else:
-            kind, others = kinds.JOB if job else kinds.PROCESS, self._below[key] + (self._below[job.id] if job else [])
-            others = [each for each in others if self.processes[each].uid == first.uid]
+            kind, others = kinds.JOB if job else kinds.PROCESS, list(self._below[job.id] if job else ())
+            below = [each for top in (key, *others) for each in self._below.get(top, ())]
+            others += [each for each in below if job or self.processes[each].uid == first.uid]
         members = list(dict.fromkeys([key, *others]))
         processes = [self.processes[each] for each in members]
         doubts = [idleness.doubt(scene.watch.traces.get(each), scene.config.idle) for each in members]
@@ -125,8 +127,8 @@ class _Machine:
             kind,
             tuple(members),
             _summed(share for each in members if each not in covered for share in self._shares[each]),
-            first.user,
-            first.uid,
+            job.user if job else first.user,
+            job.uid if job else first.uid,
             first.notebook if is_kernel else first.command,
             job.id if job else None,
             first.service,
@@ -135,7 +137,7 @@ class _Machine:
         )
         if first.service:
             return replace(holder, bar=_service_bar(processes, priority, scene))
-        return replace(holder, bar=_bar(processes, scene) or next(filter(None, doubts), None))
+        return replace(holder, bar=_bar(holder, processes, scene) or next(filter(None, doubts), None))
 
 
 def _key(process: Process) -> Pid:
@@ -154,7 +156,8 @@ def _job_to_end(process: Process, scene: Scene) -> Job | None:
     """A job is ended whole, unless it is only the place that the process, or the asker, works in."""
     job = scene.jobs.get(process.job or 0)
     is_kernel = process.notebook or any("ipykernel" in word for word in process.argv[:4])
-    if job is None or job.uid != process.uid or _is_jupyter_server(job.summary):
+    # A job's container may run as another user.
+    if job is None or (job.uid != process.uid and not process.container) or _is_jupyter_server(job.summary):
         return None
     roots = {root[:2] for root in (job.keeper, job.leader) if root}
     if any(root in scene.spared for root in roots):
@@ -183,14 +186,14 @@ def _untouchable(process: Process, scene: Scene) -> Reason | None:
 
 def _protection(process: Process, scene: Scene) -> Reason | None:
     if process.uid in scene.protected_uids:
-        return Reason(kinds.PROTECTED, "idle.protect_users protects it")
+        return _PROTECTED_USER
     line = f"{' '.join(process.argv)}\n{process.command or ''}"
     if any(part in line for part in scene.config.idle.protected_commands):
         return Reason(kinds.PROTECTED, "idle.protect_commands protects it")
     return None
 
 
-def _bar(processes: Sequence[Process], scene: Scene) -> Reason | None:
+def _bar(holder: Holder, processes: Sequence[Process], scene: Scene) -> Reason | None:
     first = processes[0]
     for process in processes:
         bar = _untouchable(process, scene)
@@ -198,9 +201,11 @@ def _bar(processes: Sequence[Process], scene: Scene) -> Reason | None:
             bar = Reason(kinds.PROTECTED, f"it is part of service {process.service}")
         if bar:
             return bar if process is first else Reason(bar.code, f"PID {process.pid} would end with it, and {bar.text}")
-    if scene.only_uid not in (None, first.uid):
+    if holder.uid in scene.protected_uids:
+        return _PROTECTED_USER
+    if scene.only_uid not in (None, holder.uid):
         advice = "Use sudo." if scene.is_admin else "Only its owner or an admin may end it."
-        return Reason(kinds.NOT_YOURS, f"it belongs to {first.user}", advice)
+        return Reason(kinds.NOT_YOURS, f"it belongs to {holder.user}", advice)
     service = next((scene.presumed[_key(each)] for each in processes if _key(each) in scene.presumed), None)
     return _keep(processes, scene) or (
         Reason(kinds.UNSURE, f"it may be part of service {service}") if service else None
@@ -235,11 +240,12 @@ def _stray_holder(
         Grant.of(device, lost_mib(device) // sum(any(device.index in each.gpus for each in some) for some in groups))
         for device in [device for device in opened if lost_mib(device)] or opened
     ]
-    bar = _bar([stray.process for stray in group], scene)
+    kind = kinds.ORPHAN if group[0].is_orphan else kinds.PROCESS
+    members = tuple(_key(stray.process) for stray in group)
+    holder = Holder(kind, members, tuple(memory), first.user, first.uid, first.command)
+    bar = _bar(holder, [stray.process for stray in group], scene)
     if bar is None and any(stray.is_working for stray in group):
         bar = Reason(kinds.WORKING, "it is working on the CPU, or reading or writing")
     if bar is None and not group[0].is_orphan:
         bar = Reason(kinds.UNSURE, "it has a GPU open, but the driver does not list it")
-    kind = kinds.ORPHAN if group[0].is_orphan else kinds.PROCESS
-    members = tuple(_key(stray.process) for stray in group)
-    return Holder(kind, members, tuple(memory), first.user, first.uid, first.command, bar=bar)
+    return replace(holder, bar=bar)

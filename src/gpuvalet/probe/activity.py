@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _SURELY_BUSY_PCT = 20  # no `idle.gpu_percent` is higher
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _MOST_LEVELS = 32
+_DAEMON, _KEEPER = "gpuvalet-daemon", "gpuvalet-keeper"  # as runtime/tree.py names them
 
 
 class _Run:
@@ -100,6 +101,8 @@ def root_of(process: Pid, *, with_job: bool) -> Pid | None:
         parent = procfs.stat(stat.parent) if stat.parent > 1 else None
         if parent is None or procfs.uid(parent.pid) != uid:
             break
+        if with_job and parent.name == _KEEPER:
+            return parent.pid, parent.start_ticks
         if "D" in (stat.state, parent.state):  # the reads below could block
             return None
         variables = procfs.environment(stat.pid, JOB_MARKER, *_RANK_VARIABLES)
@@ -118,6 +121,6 @@ def _tree(root: Pid, children: dict[int, list[int]]) -> Iterator[procfs.Stat]:
         pid = pending.pop()
         stat = None if pid in seen else procfs.stat(pid)
         seen.add(pid)
-        if stat and (pid != root[0] or stat.start_ticks == root[1]):
+        if stat and (stat.start_ticks == root[1] if pid == root[0] else stat.name != _DAEMON):
             yield stat
             pending += children.get(pid, ())

@@ -87,9 +87,12 @@ def keep(call: Call) -> Record:
 def owner_of_processes(call: Call) -> None:
     """The handler asks again, of all that would end with them."""
     order, seen = _order(call), _on_gpus(call)
-    for pid, start_ticks in (member for members, _ in order.targets for member in members):
-        if living(ProcessId(pid, start_ticks, order.boot_id)):
-            _require_owner(call, f"process {pid}", seen[pid].uid if pid in seen else procfs.uid(pid))
+    for members, job_id in order.targets:
+        if job := call.daemon.ledger.running.get(job_id or 0):
+            _require_owner(call, f"job {job.id}", job.uid)
+        for pid, start_ticks in () if job else members:
+            if living(ProcessId(pid, start_ticks, order.boot_id)):
+                _require_owner(call, f"process {pid}", seen[pid].uid if pid in seen else procfs.uid(pid))
 
 
 def owner_of_kept(call: Call) -> Iterator[Record]:
