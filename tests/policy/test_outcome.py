@@ -3,10 +3,11 @@ import pytest
 from gpuvalet.model.job import ADOPTED, CANCELLED, DONE, FAILED, FOREGROUND, QUEUED
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.run_record import CANNOT_START, EXITED, STOPPED, TERMINATED, TIME_LIMIT, RunRecord
-from gpuvalet.policy.outcome import CANCELLING, conclude, never_started
+from gpuvalet.policy.outcome import CANCELLING, PREEMPTED, conclude, never_started
 from tests.policy.builders import GIB, HOUR, NOW, running
 
 CANCEL = Reason(CANCELLING, "cancelled by owner")
+TOLD = Reason(PREEMPTED, "stepped aside")
 OUT_OF_TIME = "reached its time limit of 1m 30s"
 
 
@@ -80,3 +81,13 @@ def test_a_start_that_came_to_nothing_keeps_its_place_and_its_retries():
 
 def test_a_start_that_came_to_nothing_and_was_cancelled_stays_cancelled():
     assert never_started(running(1, [0], reason=CANCEL), NOW).state == CANCELLED
+
+
+@pytest.mark.parametrize("how", [(0, STOPPED), (137, STOPPED), (1, EXITED), (None, None)])
+def test_a_preempted_job_keeps_its_place_and_its_retries_however_it_ends(how):
+    job = ended(*how, reason=TOLD, retries=1)
+    assert (job.state, job.ready, job.retried, job.grants) == (QUEUED, NOW - HOUR, 0, ())
+
+
+def test_a_preempted_job_that_had_finished_or_run_out_of_time_does_not_run_again():
+    assert (ended(0, EXITED, reason=TOLD).state, ended(143, TIME_LIMIT, reason=TOLD).state) == (DONE, FAILED)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gpuvalet.model.job import Job, Request
-from gpuvalet.model.service import Standing
-from gpuvalet.policy import outcome
+from gpuvalet.model.service import STOPPING, Standing
+from gpuvalet.policy import occupancy, outcome
 from gpuvalet.policy.board import Board, Room
 from gpuvalet.policy.holdings import rank
 
@@ -19,6 +20,7 @@ class Move:
     who: str | int  # a service's name, or a job's id
     harm: int  # 1 when it is away or on its way already
     stops: bool = True  # False: a service that is aside only stays so, with what it keeps while it sleeps
+    loss: int = 0  # of work; too small to do more than decide between equal harms
 
     @property
     def is_new(self) -> bool:
@@ -45,16 +47,18 @@ def moves_on(room: Room, job: Job, now: float) -> list[Move]:
     for tenant, grant in reversed(room.tenants):  # of two alike, the one that started last loses less work
         if tenant.request.preemptible and rank(tenant.request.priority) < rank(priority) and tenant.id != job.inside:
             harm = 1 if outcome.is_being_stopped(tenant) else _harm(tenant.request.priority)
-            sized.append((Move(tenant.id, harm), max(grant.memory_mib or 0, room.used_by(tenant))))
+            loss = int(math.log2(1 + max(now - (tenant.started or now), 0) / 60)) if harm > 1 else 0
+            sized.append((Move(tenant.id, harm, loss=loss), max(grant.memory_mib or 0, room.used_by(tenant))))
     return [move for move, _ in sorted(sized, key=lambda pair: (pair[0].harm, -pair[1]))]
 
 
 def vacated(room: Room, moves: Collection[Move]) -> Room:
     """A copy, as the job for which they step aside would find it."""
-    after = replace(room)
-    for move in moves:
-        if isinstance(move.who, int):
-            after.remove(move.who)
+    after, ids = replace(room), [move.who for move in moves if isinstance(move.who, int)]
+    if ids and _has_strangers(room):
+        after.has_outsiders = True
+    for job_id in ids:
+        after.remove(job_id)
     stopped = {move.who for move in moves if move.stops}
     excused = {move.who for move in moves}
     # In exclusive mode even the context of a sleeping service keeps others out.
@@ -95,7 +99,8 @@ def board_after(board: Board, moves: Collection[Move]) -> Board:
 
 
 def apply_moves(board: Board, moves: Collection[Move], job: Job) -> None:
-    """Change the board for the jobs that come next: to them, the services' memory is still held."""
+    """Place the job. To those that come next, the services' memory is still held, and no CPU or RAM is free yet."""
+    free_cpus, free_ram_mib = board.free_cpus, board.free_ram_mib
     for preempted in _preempted(board, moves):
         board.remove(preempted)
     names = {move.who for move in moves}
@@ -103,16 +108,31 @@ def apply_moves(board: Board, moves: Collection[Move], job: Job) -> None:
         residents, freed_mib = [], 0
         for resident in room.residents:
             if resident.name in names:
-                gone_mib = resident.used_mib * any(move.stops and move.who == resident.name for move in moves)
+                is_stopped = any(move.stops and move.who == resident.name for move in moves)
+                gone_mib = resident.used_mib * is_stopped
                 freed_mib += gone_mib
                 resident = replace(
                     resident,
+                    standing=replace(resident.standing, state=STOPPING) if is_stopped else resident.standing,
                     used_mib=resident.used_mib - gone_mib,
                     held_mib=resident.held_mib + gone_mib,
                     jobs=(*resident.jobs, job.id),
                 )
             residents.append(resident)
         room.rearrange(room.tenants, tuple(residents), freed_mib)
+    board.place(job)
+    board.free_cpus, board.free_ram_mib = min(board.free_cpus, free_cpus), min(board.free_ram_mib, free_ram_mib)
+
+
+def _has_strangers(room: Room) -> bool:
+    """The board takes what cannot be traced for its jobs'. Preempting on that guess could repeat for ever."""
+    if any(grant.memory_mib is None for _, grant in room.tenants):
+        return False
+    known = {process.pid for resident in room.residents for process in resident.holding.processes}
+    others = [process for process in occupancy.holders(room.device) if not process.job and process.pid not in known]
+    untraced_mib = occupancy.unexplained_mib(room.device) + sum(process.memory_mib or 0 for process in others)
+    unseen_mib = sum(max((grant.memory_mib or 0) - room.used_by(job), 0) for job, grant in room.tenants)
+    return untraced_mib > unseen_mib or any(not process.hidden for process in others)
 
 
 def _preempted(board: Board, moves: Collection[Move]) -> Iterable[Job]:

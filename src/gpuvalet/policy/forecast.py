@@ -5,14 +5,16 @@ from __future__ import annotations
 import heapq
 import math
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gpuvalet.model.config import Config
-from gpuvalet.model.job import RUNNING, Job
+from gpuvalet.model.job import QUEUED, RUNNING, Job
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
-from gpuvalet.policy.actions import Displace, Refuse, Start
+from gpuvalet.policy.actions import Action, Displace, Refuse, Start
 from gpuvalet.policy.history import gpus_held
+from gpuvalet.policy.holdings import Holding, holdings
+from gpuvalet.policy.outcome import is_being_stopped, was_preempted
 from gpuvalet.policy.plan import MAX_STARTS, plan
 from gpuvalet.policy.queue import Queue
 from gpuvalet.policy.state import State
@@ -33,11 +35,13 @@ def estimate_starts(snapshot: Snapshot, state: State, config: Config, now: float
     # Beyond the end of a lane that was cut short, others would seem to start in place of its jobs.
     most_starts = depth if any(len(lane.jobs) > depth for lane in state.lanes) else MAX_ESTIMATES
     queue = Queue.front_of(state.lanes, depth)
-    starts = {}
+    starts: dict[int, float] = {}
     for job in play(snapshot, state, config, now, queue, most_plans=most_plans):
-        starts[job.id] = job.started or now
+        starts.setdefault(job.id, job.started or now)  # a preempted one starts again
         if len(starts) >= most_starts:
             break
+    for job in state.running:
+        starts.pop(job.id, None)
     return starts
 
 
@@ -54,7 +58,8 @@ def play(
     history, coming = state.history.copy(), deque(arrivals)
     running = {job.id: job for job in state.running}
     ends: list[tuple[float, int]] = []
-    changes = sorted(moment for booking in state.bookings for moment in (booking.start, booking.end))
+    changes = [moment for booking in state.bookings for moment in (booking.start, booking.end)]
+    changes = sorted(changes + [standing.spared_until for standing in state.services])
 
     def expect_end(job: Job) -> None:
         duration_s = history.duration_s(job)
@@ -68,8 +73,7 @@ def play(
     while (queue or coming) and most_plans > 0:
         history.accrue(now, gpus_held(snapshot, running.values()))
         while ends and ends[0][0] <= now:
-            if not (ended := running.pop(heapq.heappop(ends)[1], None)):
-                continue  # it was preempted
+            ended = running.pop(heapq.heappop(ends)[1])
             history.note_end(replace(ended, ended=now))  # not as done: a forecast must not learn from itself
             snapshot = _without(snapshot, {ended.id})
         while coming and (coming[0].ready or 0) <= now:
@@ -85,10 +89,15 @@ def play(
                 job = running[action.job.id] = replace(action.job, state=RUNNING, started=now, grants=action.grants)
                 expect_end(job)
                 yield job
-        if gone := {who for action in actions if isinstance(action, Displace) for who in _leaving(action)}:
-            # They are taken to go at once, and nothing is foreseen of their return.
-            snapshot, running = _without(snapshot, gone), {key: job for key, job in running.items() if key not in gone}
+        if gone := _leaving(actions, running.values()):
+            # They are taken to go at once, and nothing is foreseen of a service's return.
+            held = holdings(snapshot, state.services, running.values())
+            snapshot = _without(snapshot, gone, [each for name in held if name in gone for each in held[name]])
             state = replace(state, services=[each for each in state.services if each.name not in gone])
+            for job in [running.pop(job_id) for job_id in list(running) if job_id in gone]:
+                if was_preempted(job) or not is_being_stopped(job):
+                    queue.add(replace(job, state=QUEUED, grants=(), started=None, reason=None))
+            ends[:] = sorted(end for end in ends if end[1] in running)
         elif sum(isinstance(action, Start) for action in actions) < MAX_STARTS:
             moments = [moment for moment in changes if moment > now][:1] + [end for end, _ in ends[:1]]
             moments += [coming[0].ready or now] if coming else []
@@ -97,15 +106,20 @@ def play(
             now = min(moments)
 
 
-def _leaving(action: Displace) -> tuple[str | int, ...]:
-    return *action.displaced, *(job.id for job in action.preempts)
+def _leaving(actions: Sequence[Action], running: Iterable[Job]) -> set[str | int]:
+    displacements = [action for action in actions if isinstance(action, Displace)]
+    if not displacements:
+        return set()
+    jobs = [*(job for action in displacements for job in action.preempts), *filter(is_being_stopped, running)]
+    return {*(name for action in displacements for name in action.displaced), *(job.id for job in jobs)}
 
 
-def _without(snapshot: Snapshot, gone: Collection[str | int]) -> Snapshot:
+def _without(snapshot: Snapshot, gone: Collection[str | int], held: Sequence[Holding] = ()) -> Snapshot:
     """Without the processes of these jobs and services."""
+    presumed = {process.pid for holding in held for process in holding.presumed}
 
     def is_gone(process: Process) -> bool:
-        return process.job in gone or process.service in gone
+        return process.job in gone or process.service in gone or process.pid in presumed
 
     def freed(gpu: Gpu) -> Gpu:
         if gpu.instances:  # the card's own figures need privileges, and no plan reads them

@@ -4,7 +4,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpuvalet.model.job import Job
-from gpuvalet.model.service import DOZING, SERVICE_PRIORITIES, STARTING, STOPPED, STOPPING, Service, Standing
+from gpuvalet.model.service import (
+    DOZING,
+    FAILED,
+    SERVICE_PRIORITIES,
+    STARTING,
+    STOPPED,
+    STOPPING,
+    UP,
+    Service,
+    Standing,
+)
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
 from gpuvalet.policy import occupancy
 
@@ -47,7 +57,7 @@ def holdings(
             holding = Holding(device, own, presumed, untraced_mib if is_suspect or is_leaving_it else 0)
             # Of several unnamed services the lowest is given all that is there, and the others are in the way too.
             has_part = is_suspect and is_in_use and standing.service.is_unnamed and not _is_leaving(standing)
-            if holding.processes or holding.untraced_mib or has_part:
+            if holding.processes or holding.untraced_mib or has_part or _has_claim(standing, device):
                 found[standing.name].append(holding)
             unclaimed = [process for process in unclaimed if process not in presumed]
             untraced_mib -= holding.untraced_mib
@@ -74,6 +84,12 @@ def is_declared_on(service: Service, device: Gpu) -> bool:
 
 def _is_leaving(standing: Standing) -> bool:
     return standing.state in (DOZING, STOPPING)
+
+
+def _has_claim(standing: Standing, device: Gpu) -> bool:
+    """One with `memory` has its place while it uses none, as a server does that loads a model on demand."""
+    service, is_resting = standing.service, standing.state in (UP, FAILED)
+    return bool(is_resting and standing.sighting.is_up and service.memory_mib and is_declared_on(service, device))
 
 
 def _is_suspect(standing: Standing, device: Gpu, is_traced: bool) -> bool:

@@ -82,7 +82,8 @@ def _down(standing: Standing, left: Sequence[Holding], how: str, now: float) -> 
         standing,
         STOPPED if standing.stays_down else ASIDE,
         now,
-        sighting=Sighting(is_up=False),
+        # Were a stale "up" forgotten, the next look would take it for a return, and so on for the whole job.
+        sighting=Sighting(is_up=bool(standing.sighting.is_up)),
         needs=needs,
         processes=(),
         strangers=tuple(sorted({*standing.strangers[-100:], *keys_of(left)} - {UNTRACED})),

@@ -24,12 +24,16 @@ def is_being_stopped(job: Job) -> bool:
     return job.reason is not None and job.reason.code in (CANCELLING, TIME_LIMIT, PREEMPTED)
 
 
+def was_preempted(job: Job) -> bool:
+    return job.reason is not None and job.reason.code == PREEMPTED
+
+
 def conclude(
     job: Job, record: RunRecord, now: float, *, rebooted: bool, out_of_ram: bool, went_on: bool = False
 ) -> Job:
     """A job that `went_on` without its keeper may have succeeded, so it is not retried."""
     state, reason = _verdict(job, record, rebooted, out_of_ram)
-    if job.reason and job.reason.code == PREEMPTED and state != DONE and record.how != TIME_LIMIT:
+    if was_preempted(job) and state != DONE and record.how != TIME_LIMIT:
         return _back_in_queue(job)  # in its old place, and with all its retries
     may_have_succeeded = went_on and record.exit_code is None and not is_being_stopped(job)
     if state == FAILED and job.retried < job.request.retries and not may_have_succeeded:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from gpuvalet.model.config import Config
 from gpuvalet.model.job import Grant, Job, Request
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.snapshot import Snapshot
-from gpuvalet.policy import waiting
+from gpuvalet.policy import outcome, waiting
 from gpuvalet.policy.actions import Action, Displace, Keep, Refuse, Start, Wait
 from gpuvalet.policy.barring import barred
 from gpuvalet.policy.board import Board, Room, without_gpus
@@ -41,8 +42,10 @@ class _Round:
         self._snapshot, self._state, self._now, self._explain = snapshot, state, now, explain
         bookings = [booking for booking in state.bookings if booking.end > now]
         self._board = Board.of(snapshot, config, state.running, bookings, state.services)
-        has_services = any(room.residents for room in self._board.rooms)
-        self._has_movers = has_services or any(job.request.preemptible for job in state.running)
+        sightings = [resident.standing.sighting for room in self._board.rooms for resident in room.residents]
+        self._has_movers = bool(sightings) or any(job.request.preemptible for job in state.running)
+        # Not while a manager cannot be asked: that may pass, and a queue must not be lost to it.
+        self._may_bar = bool(sightings) and all(sighting.is_up is not None for sighting in sightings)
         self._being_cleared: set[Room] = set()  # their memory is not there yet, whatever the board says
         held = gpus_held(snapshot, state.running)
         self._order = Order(state.lanes, state.history, held, config.default_estimate_s, now)
@@ -96,12 +99,22 @@ class _Round:
 
     def _find_moves(self, job: Job) -> tuple[tuple[Grant, ...], list[Move]] | None:
         request, moves = job.request, self._moves_for(job)
-        grants = self._choose(job, list(moves), lambda room: sum(move.harm for move in moves[room]))
-        rooms = self._rooms_under(grants or ())
-        needed = fewest_for(rooms, request, (move for room in rooms for move in moves[room]))
-        if not grants or not needed or not self._host_has_room(job, request, board_after(self._board, needed)):
+
+        def way(anyway: Move | None) -> tuple[tuple[Grant, ...], list[Move]] | None:
+            harms = {room: sum(move.harm + move.loss for move in moves[room] if move != anyway) for room in moves}
+            grants = self._choose(job, list(moves), harms.__getitem__)
+            rooms = self._rooms_under(grants or ())
+            needed = fewest_for(rooms, request, (move for room in rooms for move in moves[room]))
+            if not grants or not needed or not self._host_has_room(job, request, board_after(self._board, needed)):
+                return None
+            return grants, needed
+
+        if not moves:
             return None
-        return grants, needed
+        # One that spans GPUs clears them all at the price of one, which a sum over GPUs does not show.
+        counts = Counter(move for each in moves.values() for move in each if request.gpus > 1)
+        ways = filter(None, map(way, [None, *(move for move, count in counts.items() if count > 1)]))
+        return min(ways, key=lambda way: sum(move.harm for move in way[1]), default=None)
 
     def _choose(self, job: Job, rooms: list[Room], harm: Callable[[Room], int]) -> tuple[Grant, ...] | None:
         def cost(room: Room) -> int:
@@ -122,7 +135,8 @@ class _Round:
         if moves:
             apply_moves(self._board, moves, job)
             self._running = [other for other in self._running if all(move.who != other.id for move in moves)]
-        self._board.place(job)
+        else:
+            self._board.place(job)
         self._running.append(job)
         self._with_room.clear()
         self._with_moves.clear()
@@ -146,9 +160,9 @@ class _Round:
     # Not starting
 
     def _turn_away(self, job: Job) -> None:
-        if reason := self._barred(job):
+        if self._may_bar and (reason := self._barred(job)):
             self._actions.append(Refuse(job, reason))
-        elif not job.request.wait:
+        elif not job.request.wait and not outcome.was_preempted(job):
             self._actions.append(Refuse(job, waiting.gave_up(self._why_not(job))))
         elif self._parent_fills_the_limit(job):
             self._actions.append(Refuse(job, waiting.limit_held_by_parent(job, self._most_gpus(job.user))))
@@ -162,12 +176,8 @@ class _Round:
                 self._reserve(job)
 
     def _barred(self, job: Job) -> Reason | None:
-        """Not while a manager cannot be asked: that may pass, and a queue must not be lost to it."""
-        residents = [resident for room in self._board.rooms for resident in room.residents]
-        if not residents or any(resident.standing.sighting.is_up is None for resident in residents):
-            return None
         limits = self._state.limits.get(job.user)
-        return barred(job.request, self._board, limits.priority if limits else None)
+        return barred(job.request, self._board, limits.priority if limits else None, job.inside)
 
     def _reserve(self, job: Job) -> None:
         kind = (*_kind(job), job.request.cpus, job.request.ram_mib, job.inside, job.request.priority)

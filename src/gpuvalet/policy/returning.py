@@ -1,5 +1,6 @@
 """Which services come back now? The highest first, and one at a time on each GPU."""
 
+import math
 from collections.abc import Collection, Sequence
 
 from gpuvalet.model.job import Grant, Job
@@ -18,7 +19,11 @@ def due_back(
     taken = [need for each in standings if each.state == STARTING for need in each.needs]
     names = []
     for standing in sorted(standings, key=lambda each: -rank(each.service.priority)):
-        if standing.name in wanted or standing.stays_down or kept_away_by(standing, running):
+        # A job that has only just ended is still in `jobs`, until a plan has had the chance to start the next.
+        if standing.name in wanted or standing.stays_down or standing.jobs or kept_away_by(standing, running):
+            continue
+        # No room was held during a stop for a time. A person's start, which clears `due`, is tried regardless.
+        if standing.state == ASIDE and standing.due and _is_crowded_out(snapshot, standing, running):
             continue
         is_due = standing.state == ASIDE and now >= (standing.due or 0)
         is_next = is_due and not any(need.is_on(other) for need in standing.needs for other in taken)
@@ -36,6 +41,16 @@ def kept_away_by(standing: Standing, running: Collection[Job]) -> list[int]:
         return grant.memory_mib is None and any(map(grant.is_on, standing.needs))
 
     return [job.id for job in running if job.id in standing.jobs or any(map(is_in_the_way, job.grants))]
+
+
+def _is_crowded_out(snapshot: Snapshot, standing: Standing, running: Collection[Job]) -> bool:
+    for device in snapshot.devices:
+        claims = [grant.memory_mib or 0 for job in running for grant in job.grants if grant.is_on(device)]
+        for need in standing.needs:
+            is_too_much = sum(claims) + (need.memory_mib or 0) > (device.memory_total_mib or math.inf)
+            if claims and need.is_on(device) and (is_too_much or device.compute_mode == "exclusive"):
+                return True
+    return False
 
 
 def _has_room(snapshot: Snapshot, standing: Standing) -> bool:

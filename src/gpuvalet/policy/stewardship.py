@@ -96,7 +96,7 @@ def _resting(standing: Standing, held: Sequence[Holding], now: float) -> Step:
     if standing.state == STOPPED:
         if standing.due is None or now < standing.due:
             return Step(standing)
-        return Step(moved(standing, ASIDE, now, due=None, is_owed=True, down_since=None))
+        return Step(moved(standing, ASIDE, now, is_owed=True, down_since=None))
     if standing.loading_until and (now >= standing.loading_until or has_loaded(standing, held)):
         standing = replace(standing, loading_until=0.0, needs=())
     if 0 < standing.spared_until <= now:
