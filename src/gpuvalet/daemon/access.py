@@ -17,6 +17,7 @@ from gpuvalet.daemon.requests import (
     services,
     steering,
     submit,
+    why,
 )
 from gpuvalet.daemon.requests.call import Call
 from gpuvalet.daemon.requests.targets import selected
@@ -85,6 +86,8 @@ REQUESTS: dict[str, tuple[Callable[[Call], Iterator[Record] | None], Callable[[C
     "services": (anyone, services.list_services),
     "service_start": (admin, services.start),
     "service_stop": (admin, services.stop),
+    "history": (anyone, why.history),
+    "why_job": (anyone, why.job),
     "events": (anyone, audit.list_events),
     "notify": (anyone, audit.own_notifications),
     "holders": (anyone, reclaim.holders),

@@ -15,10 +15,12 @@ from gpuvalet.daemon.log import log, logged_failures
 from gpuvalet.daemon.notifier import Notifier
 from gpuvalet.daemon.observer import Observer
 from gpuvalet.daemon.reclaimer import Reclaimer
+from gpuvalet.daemon.recorder import Recorder
 from gpuvalet.daemon.scheduler import Scheduler
 from gpuvalet.daemon.steward import Steward
 from gpuvalet.daemon.supervisor import Supervisor
 from gpuvalet.daemon.trust import require_trusted
+from gpuvalet.daemon.warden import Warden
 from gpuvalet.model.config import Config
 from gpuvalet.model.errors import Failure
 from gpuvalet.settings.config_file import load_config
@@ -46,6 +48,8 @@ class Daemon:
         self.scheduler = Scheduler(
             self.files, self.ledger, self.observer, self.supervisor, self.steward, self.accounts, self.events, clock
         )
+        self.recorder = Recorder()
+        self._warden = Warden(self.ledger, self.supervisor, self.notifier)
         self._housekeeping = Housekeeping(home, self.ledger, self.files)
 
     @property
@@ -67,6 +71,10 @@ class Daemon:
         with logged_failures():
             has_sample = self.observer.collect()
         sample = self.observer.snapshot if has_sample else None
+        if sample:
+            with logged_failures():
+                self.recorder.add(sample)
+                self._warden.step(sample, self.config)
         with logged_failures():
             self.steward.step(has_sample=has_sample)
         with logged_failures():

@@ -1,11 +1,24 @@
-"""Put the services' names on their processes. The daemon and `gpu` without one do it alike."""
+"""Say whose each process is. The daemon and a command with no daemon do it alike."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
+from gpuvalet.model.overview import Overview
 from gpuvalet.model.service import Standing
 from gpuvalet.model.snapshot import Snapshot
-from gpuvalet.policy.attribution import name_services
+from gpuvalet.policy.attribution import attribute, name_services, with_processes
 from gpuvalet.probe.service_roots import roots_of
+
+
+def attributed(snapshot: Snapshot, overview: Overview) -> Snapshot:
+    """A command's own sample, with what the daemon knows of jobs, services and idleness."""
+    snapshot = with_services(attribute(snapshot, overview.running), overview.services, overview.steward)
+    idle_s = {(pid, ticks): seconds for pid, ticks, seconds in overview.idle}
+    if not idle_s:
+        return snapshot
+    return with_processes(
+        snapshot, lambda each: replace(each, idle_s=idle_s.get(each.lineage[0])) if each.lineage else each
+    )
 
 
 def with_services(snapshot: Snapshot, standings: Collection[Standing], steward: str) -> Snapshot:

@@ -28,6 +28,8 @@ class Config:
     grace_s: float = 10.0
     checkpoint_grace_s: float | None = None  # for a preempted job; else `grace_s`
     excluded_gpus: tuple[str, ...] = ()
+    stops_wrong_gpu: bool = False
+    shared_data: tuple[str, ...] = ()  # folders where datasets belong
     sampling_interval_s: float = 2.0
     keep_jobs_s: float = 30 * 86400.0
     keep_logs_mib: int = 10 * 1024

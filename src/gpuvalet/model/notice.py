@@ -10,6 +10,7 @@ KINDS = {
     "idle_warning": "idle GPU memory",
     "stopped": "work was stopped",
     "service_failed": "a service is down",
+    "wrong_gpu": "a job is on the wrong GPU",
     JOB_ENDED: "job ended",
     JOB_FAILED: "job failed",
     MEMORY_HIGH: "GPU memory is nearly full",

@@ -60,6 +60,7 @@ class Gpu:
     temperature_c: int | None = None
     power_w: float | None = None
     power_limit_w: float | None = None
+    throttle: int | None = None  # the driver's mask of reasons for lowered clocks
     fan_pct: int | None = None
     encoder_pct: int | None = None
     decoder_pct: int | None = None

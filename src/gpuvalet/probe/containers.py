@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
+from gpuvalet.model.variables import JOB_LABEL
 from gpuvalet.probe import procfs
 
 ENGINE_TIMEOUT_S = 0.5
@@ -27,8 +28,8 @@ def name_from_monitor(container_id: str, monitors: Iterable[int]) -> str | None:
     return None
 
 
-def names_from_engines() -> dict[str, tuple[str, str | None]]:
-    """By id, a container's name and its Compose PROJECT/SERVICE, from each local engine that this user may ask."""
+def names_from_engines() -> dict[str, tuple[str, str | None, str | None]]:
+    """By id, a container's name, Compose PROJECT/SERVICE and job label, from each local engine that this user may ask."""
     names = {}
     for engine in _engines():
         with contextlib.suppress(*_NO_ANSWER):
@@ -36,7 +37,8 @@ def names_from_engines() -> dict[str, tuple[str, str | None]]:
                 with contextlib.suppress(*_NO_ANSWER):
                     # A linked container is also listed under /OTHER/ALIAS.
                     name = min(container["Names"], key=lambda known: known.count("/"))
-                    names[container["Id"]] = name.lstrip("/"), _compose_service(container.get("Labels") or {})
+                    labels = container.get("Labels") or {}
+                    names[container["Id"]] = name.lstrip("/"), _compose_service(labels), labels.get(JOB_LABEL)
     return names
 
 

@@ -77,6 +77,13 @@ class Nvml:
             into["fan_pct"] = _optional(pynvml.nvmlDeviceGetFanSpeed, handle)
             into["encoder_pct"] = _optional(lambda: pynvml.nvmlDeviceGetEncoderUtilization(handle)[0])
             into["decoder_pct"] = _optional(lambda: pynvml.nvmlDeviceGetDecoderUtilization(handle)[0])
+        if "throttle" in extras:
+            reasons = _optional(lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
+            into["throttle"] = (
+                _optional(lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
+                if reasons is None
+                else reasons
+            )
         if "process_utilization" in extras:
             # Back to the last reading, so that a burst between two samples is not missed.
             now = time.time()

@@ -20,7 +20,7 @@ class Describer:
         self._stats: dict[int, procfs.Stat | None] = {}
         self._users: dict[int, str] = {}
         self._places: dict[bytes, tuple[str | None, str | None, int | None]] = {}
-        self._engine_names: dict[str, tuple[str, str | None]] | None = None
+        self._engine_names: dict[str, tuple[str, str | None, str | None]] | None = None
         self._pids_may_be_foreign = host.driver_pids_may_be_foreign()
 
     def describe(self, pid: int, into: Reading) -> None:
@@ -52,7 +52,7 @@ class Describer:
         variables = procfs.environment(pid, JOB_MARKER, _NOTEBOOK_VARIABLE)
         into.update(job_marker=variables.get(JOB_MARKER), notebook=_notebook(variables))
         if container:
-            into["container"], into["compose"] = self._container_names(container, lineage)
+            into["container"], into["compose"], into["job_label"] = self._container_names(container, lineage)
 
     def _lineage(self, pid: int) -> list[procfs.Stat]:
         lineage: list[procfs.Stat] = []
@@ -71,15 +71,15 @@ class Describer:
             self._places[data] = cgroups.container_id(text), cgroups.unit(text), cgroups.slice_uid(text)
         return self._places[data]
 
-    def _container_names(self, container_id: str, lineage: list[procfs.Stat]) -> tuple[str, str | None]:
+    def _container_names(self, container_id: str, lineage: list[procfs.Stat]) -> tuple[str, str | None, str | None]:
         from gpuvalet.probe import containers
 
         monitors = [member.pid for member in lineage if member.name == "conmon"]
         if name := containers.name_from_monitor(container_id, monitors):
-            return name, None
+            return name, None, None
         if self._engine_names is None:
             self._engine_names = containers.names_from_engines()
-        return self._engine_names.get(container_id, (container_id[:12], None))
+        return self._engine_names.get(container_id, (container_id[:12], None, None))
 
 
 def _notebook(variables: dict[str, str]) -> str | None:

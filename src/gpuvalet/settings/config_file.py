@@ -19,10 +19,12 @@ from gpuvalet.settings.values import (
     read_count,
     read_duration,
     read_flag,
+    read_folders,
     read_gpus,
     read_names,
     read_priority,
     read_text,
+    read_warn_or_stop,
 )
 
 MAX_BYTES = 256 * 1024
@@ -39,6 +41,8 @@ KEYS: dict[tuple[str, ...], Key] = {
     ("defaults", "grace"): ("grace_s", read_duration(0, 3600)),
     ("defaults", "checkpoint_grace"): ("checkpoint_grace_s", read_duration(0, 3600)),
     ("pool", "exclude"): ("excluded_gpus", read_gpus),
+    ("pool", "wrong_gpu"): ("stops_wrong_gpu", read_warn_or_stop),
+    ("disk", "shared_data"): ("shared_data", read_folders),
     ("sampling", "interval"): ("sampling_interval_s", read_duration(0.05, 3600)),
     ("retention", "jobs"): ("keep_jobs_s", read_duration(1, CENTURY_S)),
     ("retention", "logs"): ("keep_logs_mib", lambda value: parse_size(read_text(value))),

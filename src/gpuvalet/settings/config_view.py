@@ -19,7 +19,11 @@ def as_tables(config: Config) -> dict[str, Any]:
             "grace": show_time(config.grace_s),
             "checkpoint_grace": None if config.checkpoint_grace_s is None else show_time(config.checkpoint_grace_s),
         },
-        "pool": {"exclude": [int(name) if name.isdecimal() else name for name in config.excluded_gpus]},
+        "pool": {
+            "exclude": [int(name) if name.isdecimal() else name for name in config.excluded_gpus],
+            "wrong_gpu": "stop" if config.stops_wrong_gpu else "warn",
+        },
+        "disk": {"shared_data": list(config.shared_data)},
         "sampling": {"interval": show_time(config.sampling_interval_s)},
         "retention": {"jobs": show_time(config.keep_jobs_s), "logs": show_size(config.keep_logs_mib)},
         "limits": {

@@ -58,6 +58,21 @@ def read_priority(value: object) -> str:
     return read_text(value).lower()
 
 
+def read_warn_or_stop(value: object) -> bool:
+    """Whether to stop."""
+    if read_text(value).lower() not in ("warn", "stop"):
+        raise BadInput(f"{value!r} is not an action.", "Give warn or stop.")
+    return read_text(value).lower() == "stop"
+
+
+def read_folders(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(
+        isinstance(path, str) and path.startswith("/") and "\0" not in path for path in value
+    ):
+        raise BadInput("expected a list of full paths.", 'Write it like ["/data"].')
+    return tuple(value)
+
+
 def show_size(mib: int) -> str:
     return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
 

@@ -29,6 +29,7 @@ class Row:
 def process_row(process: Process, gpu: Gpu, jobs: Sequence[Job]) -> Row:
     what = process.command or ("(not visible from here)" if process.hidden else "?")
     has_strayed = any(job.id == process.job and not any(grant.is_on(gpu) for grant in job.grants) for job in jobs)
+    has_strayed = has_strayed and not is_desktop(process)
     places = [
         process.job and f"job {process.job}{' (wrong GPU)' if has_strayed else ''}",
         f"service {process.service}" if process.service else process.container,

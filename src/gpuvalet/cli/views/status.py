@@ -23,16 +23,10 @@ _READINGS = {
 
 class Status:
     def __init__(self, snapshot: Snapshot, overview: Overview, gpu_ids: Sequence[str], user: str | None) -> None:
-        if overview.running:
-            from gpuvalet.policy.attribution import attribute
+        if overview.running or overview.services or overview.idle:
+            from gpuvalet.daemon.naming import attributed
 
-            snapshot = attribute(snapshot, overview.running)
-        if overview.services:
-            from gpuvalet.daemon.naming import with_services
-
-            snapshot = with_services(snapshot, overview.services, overview.steward)
-        if overview.idle:
-            snapshot = _with_idle_times(snapshot, overview)
+            snapshot = attributed(snapshot, overview)
         self.snapshot, self.overview, self.user = snapshot, overview, user
         self.gpus = _select(snapshot, gpu_ids)
         self._grants = overview.grants
@@ -53,17 +47,6 @@ def problem(gpu: Gpu) -> str | None:
     for reading, cause in gpu.unknown.items():
         by_cause.setdefault(cause, []).append(_READINGS.get(reading, reading))
     return "; ".join(f"{listed(readings)}: {cause}" for cause, readings in by_cause.items()) or None
-
-
-def _with_idle_times(snapshot: Snapshot, overview: Overview) -> Snapshot:
-    from dataclasses import replace
-
-    from gpuvalet.policy.attribution import with_processes
-
-    idle_s = {(pid, ticks): seconds for pid, ticks, seconds in overview.idle}
-    return with_processes(
-        snapshot, lambda each: replace(each, idle_s=idle_s.get(each.lineage[0])) if each.lineage else each
-    )
 
 
 def _select(snapshot: Snapshot, gpu_ids: Sequence[str]) -> Sequence[Gpu]:

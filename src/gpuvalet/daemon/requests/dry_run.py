@@ -1,6 +1,5 @@
 """What would happen to a job that was submitted now? The planner is asked, and nothing is done."""
 
-from collections import OrderedDict
 from dataclasses import replace
 
 from gpuvalet.daemon.requests import intake
@@ -11,8 +10,7 @@ from gpuvalet.model.records import Record, to_record
 from gpuvalet.model.service import UP
 from gpuvalet.policy import waiting
 from gpuvalet.policy.actions import Displace, Refuse, Start, Wait
-from gpuvalet.policy.plan import plan
-from gpuvalet.policy.queue import Lane
+from gpuvalet.policy.alternatives import actions_for
 from gpuvalet.store import jobs
 
 
@@ -25,9 +23,8 @@ def rehearse(call: Call) -> Replies:
     job = Job(job_id, job_id, caller.user, caller.uid, "", request, now, ready=now)
     state = daemon.scheduler.state(daemon.config)
     limits = {**state.limits, caller.user: caller.limits(daemon.config)}
-    state = replace(state, lanes=[*state.lanes, Lane(OrderedDict({job.id: job}))], limits=limits)
     answer: Record = {"grants": None, "services": [], "preempts": [], "reason": to_record(waiting.UNPLANNED)}
-    for action in plan(snapshot, state, daemon.config, now):
+    for action in actions_for(job, snapshot, replace(state, limits=limits), daemon.config, now):
         if action.job is not job:
             continue
         if isinstance(action, Refuse):

@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+import argparse
+
+from gpuvalet.cli.arguments import checked, whole_number
+from gpuvalet.cli.terminal import Screen, write, write_json
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.units import parse_duration
+from gpuvalet.settings.home import Home
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.cli.views.findings import Answer
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Say why a run is slow, stuck, waiting or has failed: the finding, the evidence and the fix. "
+        "With nothing named, it looks at the whole machine."
+    )
+    parser.epilog = """examples:
+  gpu why 12                       a job: waiting, running or failed
+  gpu why --pid 4321 --for 30s     any process
+  gpu why --log train.log
+  docker logs vllm 2>&1 | gpu why --log -"""
+    target = parser.add_mutually_exclusive_group()
+    target.add_argument("job", nargs="?", metavar="JOB", help="a job's id or name")
+    target.add_argument("--pid", type=whole_number(1, 1 << 22), help="a process, with those that work for it")
+    target.add_argument("--log", metavar="FILE", help="read the error in this output (- is stdin)")
+    parser.add_argument(
+        "--for", dest="for_s", type=checked(_window), metavar="T", help="watch this long, and judge only that"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from gpuvalet.cli.views import findings
+
+    answer = _answer(Home(), args)
+    if args.json:
+        write_json(findings.document(answer))
+    else:
+        write(findings.text(answer, Screen()))
+    return 0
+
+
+def _answer(home: Home, args: argparse.Namespace) -> Answer:
+    from gpuvalet.cli import why_failed, why_running
+
+    if args.log is not None:
+        if args.for_s:
+            raise BadInput("--for watches a process, and --log reads a file.", "Give only one of them.")
+        return why_failed.explain_log(home, args.log)
+    return why_running.explain(home, None, args.pid, args.for_s) if args.job is None else _of_job(home, args)
+
+
+def _of_job(home: Home, args: argparse.Namespace) -> Answer:
+    from gpuvalet.cli import why_failed, why_running
+    from gpuvalet.cli.views.findings import Answer
+    from gpuvalet.daemon.client import ask
+    from gpuvalet.model.finding import Finding
+    from gpuvalet.model.records import job_from
+
+    reply = ask(home, {"op": "why_job", "targets": [args.job]})
+    job = job_from(reply["job"])
+    if waits := reply["waits"]:
+        answer = Answer([Finding(waits["code"], waits["evidence"], waits["advice"], job=job.id)])
+    elif not job.finished:
+        answer = why_running.explain(home, job, None, args.for_s)
+        if not answer.processes:  # it has ended meanwhile
+            job = job_from(ask(home, {"op": "why_job", "targets": [str(job.id)]})["job"])
+    if job.finished:
+        answer = why_failed.explain_job(home, job)
+    if reply["among"] > 1:
+        answer.notes.append(f"{args.job} names {reply['among']} jobs; this is job {job.id}.")
+    return answer
+
+
+def _window(text: str) -> float:
+    seconds = parse_duration(text)
+    if not 0.5 <= seconds <= 86400:
+        raise BadInput(f"{text!r} is out of range.", "Give between half a second and a day.")
+    return seconds

@@ -1,0 +1,102 @@
+"""The daemon's part of `gpu why`: its history, and what a job waits for."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import asdict, replace
+from itertools import islice
+
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.requests.targets import resolve
+from gpuvalet.daemon.server import AGAIN, Replies
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.finding import Finding
+from gpuvalet.model.job import QUEUED, Job
+from gpuvalet.model.records import Record, to_record
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.model.units import format_duration, format_memory, listed
+from gpuvalet.policy.alternatives import smaller_requests
+from gpuvalet.policy.board import Board, Room
+from gpuvalet.policy.occupancy import holders
+
+_FRAMES_A_TURN = 50
+_MOST_NAMED = 8
+
+
+def history(call: Call) -> Replies:
+    frames = call.daemon.recorder.frames() if call.get("frames", True) else iter(())
+    while some := list(islice(frames, _FRAMES_A_TURN)):
+        yield {"frames": some}
+    return {"tenants": call.daemon.recorder.tenants() if call.get("tenants", False) else []}
+
+
+def job(call: Call) -> Replies:
+    """Of a sweep or a name, the job that most needs explaining: a failed one, else a running one, else the next."""
+    found = yield from resolve(call, call.words("targets", 1))
+    if not found:
+        raise BadInput("the request names no job.")
+    chosen = min(found, key=lambda each: ("failed", "running", QUEUED, "cancelled", "done").index(each.state))
+    waits = None
+    if chosen.state == QUEUED:
+        snapshot = yield from call.daemon.observer.fresh()
+        yield AGAIN  # so that the plan has seen this sample
+        chosen = call.daemon.ledger.find([chosen.id])[0]
+        waits = asdict((yield from _waiting(call, chosen, snapshot))) if chosen.state == QUEUED else None
+    is_own = call.is_admin or chosen.uid == call.caller.uid
+    shown = replace(chosen, token=chosen.token if is_own else "", request=replace(chosen.request, after=()))
+    return {"job": to_record(shown), "among": len(found), "waits": waits}
+
+
+def _waiting(call: Call, job: Job, snapshot: Snapshot) -> Generator[Record, None, Finding]:
+    daemon, now = call.daemon, call.daemon.clock()
+    reason, state = daemon.scheduler.reason_for(job), daemon.scheduler.state(daemon.config)
+    evidence, options = (
+        [
+            f"job {job.id} is {reason.text}."
+            if reason.text.startswith(("waiting", "held", "behind"))
+            else f"job {job.id} waits: {reason.text}."
+        ],
+        [],
+    )
+    if job.ready is not None and not state.paused:
+        board = Board.of(snapshot, daemon.config, state.running, state.bookings, state.services)
+        full = [
+            room
+            for room in board.rooms
+            if job.request.gpus and room.suits(job.request) and not room.has_room(job.request)
+        ]
+        evidence += [
+            f"{room.device.label}: {listed(who)}." for room in full[:_MOST_NAMED] if (who := _few(_who(room, now)))
+        ]
+        if starts := daemon.scheduler.estimates(daemon.config).get(job.id):
+            evidence.append(f"It should start in {format_duration(starts - now)}.")
+        for words in smaller_requests(job, snapshot, state, daemon.config, now):
+            options += [words] if words else []
+            yield AGAIN
+    advice = f"It would start now with {', or with '.join(options)}." if options else reason.advice
+    is_for_room = job.ready is not None and not state.paused
+    return Finding(
+        "waiting",
+        " ".join(evidence),
+        advice or ("No smaller request would start now." if is_for_room else "It joins the queue by itself."),
+        job=job.id,
+    )
+
+
+def _who(room: Room, now: float) -> Iterator[str]:
+    for job, grant in room.tenants:
+        left = (
+            f", {format_duration((job.started or now) + job.request.time_s - now)} left at most"
+            if job.request.time_s
+            else ""
+        )
+        yield f"{job.title} has {format_memory(grant.memory_mib) if grant.memory_mib else 'all of it'}{left}"
+    for resident in room.residents:
+        yield f"service {resident.name} has {format_memory(resident.used_mib + resident.held_mib)}"
+    for process in sorted(holders(room.device), key=lambda process: -(process.memory_mib or 0)):
+        if not process.service and all(job.id != process.job for job, _ in room.tenants):
+            what = ", ".join(filter(None, (process.user, (process.command or "").partition(" ")[0][:40])))
+            yield f"PID {process.pid}{f' ({what})' if what else ''} has {format_memory(process.memory_mib)}"
+
+
+def _few(names: Iterator[str]) -> list[str]:
+    every = list(names)
+    return every if len(every) <= 3 else [*every[:2], f"{len(every) - 2} more are there"]

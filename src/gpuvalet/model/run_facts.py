@@ -1,0 +1,25 @@
+"""What /proc says of a run: a training process, or a launcher or job with all that works for it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Effort:
+    """While it was watched."""
+
+    busiest_pid: int
+    busiest_share: float  # of the time, in which that process ran or waited for a core
+    blocked_share: float  # of the time, in which one of them waited in the kernel, as for a disk
+    cores: float  # used by all together
+    io_bytes_per_s: float | None
+    written_bytes_per_s: float | None  # to storage
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a process was started with. What it has set since cannot be seen."""
+
+    is_known: bool = False  # only its owner and root can read this
+    visible_devices: str | None = None
+    device_order: str | None = None
+    preallocator: str | None = None  # a framework that takes most of a card, whatever it needs

@@ -1,0 +1,134 @@
+"""Why is it slow?"""
+
+from collections.abc import Iterator
+
+from gpuvalet.model.finding import Finding
+from gpuvalet.model.run_facts import Effort
+from gpuvalet.model.snapshot import Gpu
+from gpuvalet.model.units import format_memory, listed
+from gpuvalet.policy import occupancy
+from gpuvalet.policy.diagnosis import series
+from gpuvalet.policy.diagnosis.case import Case, Run, Series, title_of
+from gpuvalet.policy.diagnosis.placing import is_bare_context
+from gpuvalet.policy.holdings import key_of
+
+_WORKING_PCT, _STARVED_PCT = 3, 30
+_SAW_TOOTH_PCT, _SAW_TEETH = 65, 3
+_SATURATED, _BLOCKED = 0.8, 0.5
+_CHECKPOINT_BYTES_PER_S = 2 << 20
+_UNEVEN_PCT = 40
+_NEIGHBOUR_PCT = 15
+
+_FEED_IT = (
+    "Feed it faster: more DataLoader workers (num_workers, with persistent_workers=True and pin_memory=True), "
+    "lighter or cached preprocessing, larger batches."
+)
+_MOVE_THE_DATA = "Put the data on a local SSD, pack small files into shards, or read ahead with more workers."
+
+
+def input_bound(case: Case, run: Run) -> Iterator[Finding]:
+    gpu, load = _busiest(case, run)
+    if not gpu or not run.effort or case.is_starting(run) or _neighbours(case, run, gpu):
+        return
+    is_blocked = run.effort.blocked_share >= _BLOCKED and not _is_saving(run.effort)
+    if series.stays_within(load, 0 if is_blocked else _WORKING_PCT, _STARVED_PCT):
+        shape = f"was at {series.mean(load):.0f}% over {series.span(load)}"
+    elif series.stays_within(load, _WORKING_PCT, _SAW_TOOTH_PCT) and series.dips(load) >= _SAW_TEETH:
+        shape = f"stalled {series.dips(load)} times in {series.span(load)}, and averaged {series.mean(load):.0f}%,"
+    else:
+        return
+    if is_blocked:
+        cause = f"{run.title} waited for storage {run.effort.blocked_share:.0%} of the time"
+        yield run.finding("input_bound", f"{gpu.label} {shape} while {cause}.", _MOVE_THE_DATA, gpu)
+    elif run.effort.busiest_share >= _SATURATED:
+        yield run.finding("input_bound", f"{gpu.label} {shape} while {_who_computes(run, run.effort)}.", _FEED_IT, gpu)
+
+
+def on_cpu(case: Case, run: Run) -> Iterator[Finding]:
+    effort = run.effort
+    if not effort or effort.busiest_share < _SATURATED or case.is_starting(run) or _is_saving(effort):
+        return
+    gpu, load = _busiest(case, run)
+    if gpu and series.stays_within(load, 0, _WORKING_PCT - 1e-9) and not run.lead.service:
+        evidence = f"{gpu.label} did next to nothing for it ({series.mean(load):.0f}% over {series.span(load)})"
+        advice = 'See that the model and each batch are moved to the GPU (.to("cuda")); `py-spy top` shows what runs.'
+        yield run.finding("on_cpu", f"{evidence} while {_who_computes(run, effort)}.", advice, gpu)
+    elif not run.places and not may_be_unlisted(case):
+        yield run.finding("on_cpu", f"{_who_computes(run, effort)}, and has no context on any GPU.", _why_no_gpu(run))
+
+
+def imbalance(case: Case, run: Run) -> Iterator[Finding]:
+    loads = [(gpu, load) for gpu in _working_cards(run) if series.thirds(load := case.load(run, gpu))]
+    if len(loads) < 2 or case.is_starting(run) or run.lead.service:
+        return
+    (least_gpu, least), *_, (most_gpu, most) = sorted(loads, key=lambda pair: series.mean(pair[1]))
+    pairs = zip(series.thirds(least), series.thirds(most), strict=False)
+    if all(high - low >= _UNEVEN_PCT and low <= high / 2 for low, high in pairs):
+        evidence = (
+            f"{run.title} loads {most_gpu.label} at {series.mean(most):.0f}% and {least_gpu.label} at "
+            f"{series.mean(least):.0f}%, over {series.span(most)}."
+        )
+        advice = (
+            "Use DistributedDataParallel in place of DataParallel, and give the ranks equal shares. A rank that "
+            f"waits for another reads as busy, so look first at what holds up the one on {least_gpu.label}."
+        )
+        yield run.finding("imbalance", evidence, advice, least_gpu)
+
+
+def neighbour(case: Case, run: Run) -> Iterator[Finding]:
+    """Sharing may be meant, so this is told only to somebody who asks about the one run."""
+    for gpu in () if case.is_whole_machine else _working_cards(run):
+        load = case.load(run, gpu)
+        if (others := _neighbours(case, run, gpu)) and (not load or series.mean(load) >= _WORKING_PCT):
+            evidence = f"{run.title} shares {gpu.label} with {listed(others[:3])}, and they take turns on it."
+            yield run.finding("neighbour", evidence, "`gpu run` without --mem gives it a GPU of its own.", gpu)
+
+
+def may_be_unlisted(case: Case) -> bool:
+    """Whether a process might be on a GPU without the driver saying so, as from another PID namespace."""
+    return any(
+        gpu.processes is None or occupancy.unexplained_mib(gpu) or any(process.hidden for process in gpu.processes)
+        for gpu in case.snapshot.devices
+    )
+
+
+def _working_cards(run: Run) -> list[Gpu]:
+    return list({gpu.index: gpu for gpu, process in run.places if not is_bare_context(run, gpu, process)}.values())
+
+
+def _busiest(case: Case, run: Run) -> tuple[Gpu | None, Series]:
+    """If one of its GPUs cannot be judged, none is: the work may be there."""
+    loads = [(gpu, case.load(run, gpu)) for gpu in _working_cards(run)]
+    if not loads or not all(load for _, load in loads):
+        return None, []
+    return max(loads, key=lambda pair: series.mean(pair[1]))
+
+
+def _neighbours(case: Case, run: Run, gpu: Gpu) -> list[str]:
+    """Those that the driver shows at work on that card."""
+    found = []
+    for process in occupancy.holders(gpu):
+        load = case.load(Run(process, [(gpu, process)]), gpu)
+        if key_of(process) not in run.keys and series.stays_within(load, _NEIGHBOUR_PCT, 100):
+            share = f"{series.mean(load):.0f}%, {format_memory(process.memory_mib)}"
+            found.append(f"{title_of(process)} of {process.user or 'an unknown user'} ({share})")
+    return found
+
+
+def _is_saving(effort: Effort) -> bool:
+    return (effort.written_bytes_per_s or 0) >= _CHECKPOINT_BYTES_PER_S
+
+
+def _who_computes(run: Run, effort: Effort) -> str:
+    if effort.busiest_pid == run.lead.pid:
+        return f"{run.title} kept a CPU core busy"
+    return f"PID {effort.busiest_pid}, which works for {run.title}, kept a CPU core busy"
+
+
+def _why_no_gpu(run: Run) -> str:
+    if run.job and not run.job.grants:
+        return "Its job was given no GPU. Run it again without --gpus 0 or --cpu-fallback."
+    visible = run.surroundings[run.lead.pid].visible_devices if run.lead.pid in run.surroundings else None
+    if visible is not None and visible.strip() in ("", "-1"):
+        return f"It was started with CUDA_VISIBLE_DEVICES={visible!r}, which hides every GPU. Unset that."
+    return "Its framework may be a CPU build, or its code may never ask for a GPU. `gpu doctor` checks the former."

@@ -1,0 +1,90 @@
+"""Watch a tree of processes for a few seconds: who computes, and who waits for a disk."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from gpuvalet.model.run_facts import Effort
+from gpuvalet.probe import procfs
+
+
+@dataclass
+class _Member:
+    first_at: float
+    first: tuple[float, int | None, int | None]  # CPU seconds, bytes moved, bytes written
+    last_at: float = 0.0
+    last: tuple[float, int | None, int | None] = (0.0, None, None)
+    looks: int = 0
+    runnable: int = 0
+
+
+class EffortMeter:
+    """Give it every process of the machine, several times a second."""
+
+    def __init__(self) -> None:
+        self._members: dict[tuple[int, int], _Member] = {}
+        self._blocked: list[set[tuple[int, int]]] = []
+        self._children: dict[int, set[tuple[int, int]]] = {}
+
+    def look(self, roots: Collection[int]) -> None:
+        children: dict[int, list[procfs.Stat]] = {}
+        found = []
+        for stat in procfs.every_process():
+            children.setdefault(stat.parent, []).append(stat)
+            found += [stat] if stat.pid in roots else []
+        self._blocked.append(set())
+        for stat in found:
+            below = [child for child in children.pop(stat.pid, ()) if child.name != "gpuvalet-daemon"]
+            self._children.setdefault(stat.pid, set()).update((child.pid, child.start_ticks) for child in below)
+            found += [child for child in below if child.pid not in roots]
+            self._note(stat)
+
+    def effort_of(self, roots: Collection[int], without: Collection[int] = ()) -> Effort | None:
+        """None until they have been looked at twice."""
+        keys = [key for key in self._members if key[0] in roots]
+        for pid, _ in keys:
+            keys += [key for key in self._children.get(pid, ()) if key not in keys and key[0] not in without]
+        members = {key: member for key in keys if (member := self._members.get(key)) and member.looks > 1}
+        if not members:
+            return None
+        span_s = max(each.last_at for each in members.values()) - min(each.first_at for each in members.values())
+
+        def share(member: _Member) -> float:
+            """On a crowded machine a process gets less than a core, however much it wants one."""
+            used = (member.last[0] - member.first[0]) / span_s
+            return max(used, member.runnable / len(self._blocked) if used > 0.05 else 0)
+
+        busiest = max(members, key=lambda key: share(members[key]))
+        return Effort(
+            busiest_pid=busiest[0],
+            busiest_share=share(members[busiest]),
+            blocked_share=sum(not blocked.isdisjoint(members) for blocked in self._blocked) / len(self._blocked),
+            cores=sum(member.last[0] - member.first[0] for member in members.values()) / span_s,
+            io_bytes_per_s=_rate([(each.first[1], each.last[1]) for each in members.values()], span_s),
+            written_bytes_per_s=_rate([(each.first[2], each.last[2]) for each in members.values()], span_s),
+        )
+
+    def _note(self, stat: procfs.Stat) -> None:
+        key, now = (stat.pid, stat.start_ticks), time.monotonic()
+        known = self._members.get(key)
+        if stat.state == "D":
+            self._blocked[-1].add(key)
+        counters = _io_counters(stat.pid) if stat.state != "D" else None  # in D, that read could block
+        totals = stat.cpu_s, *(counters or (known.last[1:] if known else (None, None)))
+        member = self._members.setdefault(key, _Member(now, totals))
+        if member.first[1] is None:
+            member.first = member.first[0], totals[1], totals[2]
+        member.last_at, member.last, member.looks = now, totals, member.looks + 1
+        member.runnable += stat.state == "R"
+
+
+def _io_counters(pid: int) -> tuple[int, int] | None:
+    counts = dict(line.split(b": ") for line in (procfs.read(pid, "io") or b"").splitlines())
+    if not {b"rchar", b"wchar", b"write_bytes"} <= counts.keys():
+        return None
+    return int(counts[b"rchar"]) + int(counts[b"wchar"]), int(counts[b"write_bytes"])
+
+
+def _rate(pairs: Sequence[tuple[int | None, int | None]], span_s: float) -> float | None:
+    known = [last - first for first, last in pairs if first is not None and last is not None]
+    return sum(known) / span_s if known else None
