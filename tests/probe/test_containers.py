@@ -26,7 +26,7 @@ def inspected(name, **host_config):
 def test_a_linked_container_goes_by_its_own_name(address):
     listing = [{"Id": "a", "Names": ["/web/database", "/postgres"]}, {"Id": "b", "Names": ["/web"]}]
     with fake_engine(address, {"/containers/json": listing}):
-        assert containers.names_from_engines() == {"a": ("postgres", None), "b": ("web", None)}
+        assert containers.names_from_engines() == {"a": ("postgres", None, None), "b": ("web", None, None)}
 
 
 def test_a_compose_container_names_its_service_unless_it_is_a_one_off(address):
@@ -36,13 +36,13 @@ def test_a_compose_container_names_its_service_unless_it_is_a_one_off(address):
 
     listing = [{"Id": one_off, "Names": ["/x"], "Labels": labels(one_off)} for one_off in ("False", "True")]
     with fake_engine(address, {"/containers/json": listing}):
-        assert containers.names_from_engines() == {"False": ("x", "ai/vllm"), "True": ("x", None)}
+        assert containers.names_from_engines() == {"False": ("x", "ai/vllm", None), "True": ("x", None, None)}
 
 
 @pytest.mark.parametrize("odd", [{"Id": "a", "Names": []}, {"Id": "a", "Names": None}, {"Names": ["/x"]}, None])
 def test_one_odd_entry_does_not_cost_the_others_their_names(address, odd):
     with fake_engine(address, {"/containers/json": [odd, {"Id": "b", "Names": ["/web"]}]}):
-        assert containers.names_from_engines() == {"b": ("web", None)}
+        assert containers.names_from_engines() == {"b": ("web", None, None)}
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,8 @@ def _booking(stage: Stage) -> None:
 
 
 def _reclaiming(stage: Stage) -> None:
+    stage.narrate("Ask what is wrong with the machine. The fine-tune is healthy, and is not mentioned.")
+    stage.type("gpu why --for 1s")
     stage.narrate("Take back what the forgotten notebook holds. Work that is going on is refused.")
     stage.type("gpu free 0 --yes", expect=1)
     stage.type("gpu free 1 --yes")

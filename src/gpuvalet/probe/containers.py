@@ -29,7 +29,7 @@ def name_from_monitor(container_id: str, monitors: Iterable[int]) -> str | None:
 
 
 def names_from_engines() -> dict[str, tuple[str, str | None, str | None]]:
-    """By id, a container's name, Compose PROJECT/SERVICE and job label, from each local engine that this user may ask."""
+    """By id, a container's name, Compose PROJECT/SERVICE and job label, from each engine that this user may ask."""
     names = {}
     for engine in _engines():
         with contextlib.suppress(*_NO_ANSWER):

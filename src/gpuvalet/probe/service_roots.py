@@ -15,7 +15,7 @@ _CLOCK_SLACK_S = 5
 _HOSTS = ("tmux", "screen", "SCREEN", "sshd", "systemd", "gpuvalet", "gpu")
 
 
-def roots_of(services: Sequence[Service], snapshot: Snapshot, steward: str = "root") -> dict[str, set[tuple[int, int]]]:
+def roots_of(services: Sequence[Service], snapshot: Snapshot, steward: str) -> dict[str, set[tuple[int, int]]]:
     """(pid, start ticks) by service. All below a root is that service's too. `steward` runs the daemon."""
     roots: dict[str, set[tuple[int, int]]] = {service.name: set() for service in services}
     for service in services:

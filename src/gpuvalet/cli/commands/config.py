@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
         raise BadInput(f"there is no file {path}.")
     config = load_config(path)
     settings = as_tables(config)
-    for name in dict.fromkeys((*config.admins, *config.limits)):
+    for name in dict.fromkeys((*config.admins, *config.limits, *config.idle.protected_users)):
         if name != "default" and not is_known(name):
             say(f"this machine has no {'group' if name.startswith('@') else 'user'} {name}; is it misspelt?")
     if args.json:

@@ -69,6 +69,15 @@ def idle_holder(case: Case, run: Run) -> Iterator[Finding]:
     )
     if is_server or not effort or not loads or not all(series.stays_within(load, 0, 0) for load in loads):
         return
+    # A card's reading is of a moment; a process's own covers the time since the last sample.
+    if any(
+        use.utilization_pct
+        for gpu in run.cards
+        for _, card in case.history(gpu)
+        for use in card.uses
+        if use[:2] in run.keys
+    ):
+        return
     if effort.cores > _RESTING_CORES or effort.blocked_share or (effort.io_bytes_per_s or 0) > _RESTING_BYTES_PER_S:
         return
     if any(len({size for _, size in _sizes(case, *place, 10, skips_start=False)}) > 1 for place in run.places):

@@ -1,0 +1,95 @@
+"""The rules of `gpu why` over minutes and hours of history, which no test could wait for."""
+
+import math
+import random
+
+import pytest
+
+from gpuvalet.daemon.recorder import Recorder
+from gpuvalet.model.frame import frame_from
+from gpuvalet.model.run_facts import Effort, Surroundings
+from gpuvalet.policy.diagnosis.case import Case, Run
+from gpuvalet.policy.diagnosis.placing import visible_set
+from gpuvalet.policy.diagnosis.rules import diagnose
+from tests.policy.builders import HOUR, MINUTE, NOW, empty, gpu, machine, process
+
+SPINNING = Effort(7, 1.0, 0.0, 1.0, 0, 0)
+BLOCKED = Effort(7, 0.1, 0.9, 0.1, 5e7, 0)
+RESTING = Effort(7, 0.0, 0.0, 0.0, 0, 0)
+
+
+def judged(age_s, util=lambda _: 95, gib=lambda _: 8, effort=SPINNING, step_s=2, **card):
+    """Both functions take the process's age."""
+    recorder = Recorder()
+    for age in range(0, age_s + 1, step_s):
+        worker = process(gib(age), pid=7, lineage=((7, 1),), age_s=age)
+        snapshot = machine(gpu(0, worker, utilization_pct=util(age), **card), time=NOW + age)
+        recorder.add(snapshot)
+    run = Run(worker, [(snapshot.gpus[0], worker)], effort=effort)
+    return diagnose(Case(snapshot, list(map(frame_from, recorder.frames())), [run]))
+
+
+def noisy(low, high):
+    generator = random.Random(1)
+    return lambda _: generator.randint(low, high)
+
+
+SCENARIOS = {
+    "starved": ({"util": noisy(0, 40)}, ["input_bound"]),
+    "starved by the disk": ({"util": noisy(0, 4), "effort": BLOCKED}, ["input_bound"]),
+    "stalls at every fourth step": ({"util": lambda age: 100 if age % 8 < 4 else 0}, ["input_bound"]),
+    "busy, with a dip at each epoch": ({"util": lambda age: 0 if age % 40 < 4 else 97}, []),
+    "in a checkpoint for a minute": ({"util": lambda age: 0 if age > 540 else 97}, []),
+    "in an evaluation for two minutes": ({"util": lambda age: 20 if age > 500 else 97}, []),
+    "on the CPU": ({"util": lambda _: 0}, ["on_cpu"]),
+    "idle": ({"util": lambda _: 0, "effort": RESTING}, ["idle_holder"]),
+    "between two requests": ({"util": lambda age: 60 if age % 50 < 2 else 0, "effort": RESTING}, []),
+    "with no reading": ({"util": lambda _: None, "effort": RESTING}, []),
+    "starting up": ({"age_s": 40, "util": lambda _: 5, "gib": lambda age: age / 4}, []),
+    "a leak that began after the warm-up": ({"gib": lambda age: min(age / 4, 8) + age / 300}, ["leak"]),
+    "a leak by the epoch": (
+        {"age_s": 3 * HOUR, "step_s": 20, "gib": lambda age: 8 + age // (20 * MINUTE) / 2},
+        ["leak"],
+    ),
+    "a slow warm-up": ({"gib": lambda age: 12 - 10 * math.exp(-age / 100)}, []),
+    "a cache that grew twice": ({"gib": lambda age: 8 + (age > 200) + (age > 500)}, []),
+    "a cache that is emptied and refilled": ({"gib": lambda age: 8 + age % 70 / 10}, []),
+    "growth that ended an hour ago": (
+        {"age_s": 3 * HOUR, "step_s": 20, "gib": lambda age: 4 + min(age, 2 * HOUR) / 1000},
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(name):
+    settings, expected = SCENARIOS[name]
+    assert [finding.code for finding in judged(**{"age_s": 10 * MINUTE, **settings})] == expected
+
+
+def test_a_leak_says_when_the_memory_runs_out():
+    [finding] = judged(10 * MINUTE, gib=lambda age: 8 + age / 600)
+    assert "102 MiB a minute" in finding.evidence
+    assert "runs out in 2h 30m" in finding.evidence or "runs out in 2h 29m" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [(None, [0, 1, 2]), ("", []), ("2,0", [2, 0]), ("1,7,0", [1]), ("-1", []), ("1,1", []), ("GPU-0002, 0", [2, 0])],
+)
+def test_the_visible_set_follows_cudas_rules(setting, expected):
+    assert [each.index for each in visible_set(empty(3), Surroundings(True, setting), process())] == expected
+
+
+def test_numbers_mean_nothing_in_a_container_or_an_unreadable_environment():
+    assert visible_set(empty(3), Surroundings(True, "0"), process(container="c")) is None
+    assert visible_set(empty(3), Surroundings(), process()) is None
+
+
+def test_the_recorder_is_bounded_and_remembers_who_was_there():
+    recorder = Recorder()
+    for second in range(0, 24 * HOUR, 15):
+        recorder.add(machine(gpu(0, process(pid=second + 2, command="train.py")), time=NOW + second))
+    assert len(list(recorder.frames())) < 400
+    assert len(recorder.tenants()) == 2000
+    assert [each.pid for each in recorder.tenants(NOW + 86_000, NOW + 86_020)] == [86_012]
