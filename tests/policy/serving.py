@@ -141,6 +141,7 @@ class Server:
                 order.report = self._carry_out(self.apps[name], order.verb)
                 self.standings[name] = replace(self.standings[name], sighting=order.report.sighting)
         snapshot = self.snapshot()
+        assert self.outsiders or all(card.memory_free_mib >= 0 for card in snapshot.gpus)
         held = self._held(snapshot)
         for name in self.standings:
             self._advance(name, held[name])

@@ -61,6 +61,11 @@ def test_the_only_process_of_an_unnamed_service_is_its_own_but_of_two_either_may
     assert "--mem 11G" in refusal(machine(gpu(0, process(10), process(3))), services).advice
 
 
+def test_two_unnamed_services_have_a_process_each():
+    services = [service(name, "normal", on=[0], named=False) for name in "ab"]
+    assert refusal(machine(gpu(0, process(10), process(3))), services, mem=12)
+
+
 def test_a_nested_job_does_not_wait_for_its_parents_gpu():
     snapshot, parent = machine(*ONE.gpus, gpu(1)), running(9, [1])
     assert not refusal(snapshot, VLLM, parent)

@@ -140,6 +140,8 @@ def test_in_exclusive_mode_nothing_fits_beside_a_service_even_a_sleeping_one():
         (ONE, [high()], {"bookings": [booking([0])]}),
         (ONE, [high(time_s=2 * HOUR)], {"bookings": [booking([0], starts_in=HOUR)]}),
         (machine(*ONE.gpus, gpu(1)), [running(9, [1], "owner"), high()], {"limits": {"owner": Limits(gpus=1)}}),
+        (ONE, [high(time_s=HOUR)], {"bookings": [booking([0], starts_in=HOUR + 5)]}),
+        (machine(*ONE.gpus, gpu(1)), [running(9, [1]), high(gpus=2), job(2)], {}),
         (ONE, [high()], {"paused": True}),
         (ONE, [high()], {"suspended": {1}}),
         (ONE, [high()], {"config": Config(excluded_gpus=("0",))}),
@@ -157,6 +159,11 @@ def test_a_booking_of_ones_own_does_not_move_a_service_of_equal_priority():
 @pytest.mark.parametrize("details", [{"obstacle": "--rm"}, {"is_owed": True}, {"spared_until": NOW + 1}])
 def test_one_that_must_not_go_stays(details):
     assert not told(Plan(ONE, high(), services=[service("app", **details)]))
+
+
+def test_of_two_unnamed_services_the_one_that_can_go_is_tried():
+    services = [service("a", on=[0], named=False, obstacle="--rm"), service("b", on=[0], named=False)]
+    assert told(Plan(machine(gpu(0, process(9), process(9))), high(mem=12), services=services)) == {"b"}
 
 
 def test_a_gpu_is_kept_for_a_job_that_will_displace_but_only_short_work_moves_the_service_early():
@@ -246,6 +253,17 @@ def test_a_sleeping_service_is_stopped_only_if_the_job_needs_the_rest_too():
     assert Plan(snapshot, high(), services=services).starts == Plan(snapshot, high(mem=22), services=services).starts
     assert Plan(snapshot, high(), services=services).starts
     assert told(Plan(snapshot, high(mem=23), services=services)) == {"app"}
+
+
+def test_a_sleeping_service_is_stopped_before_one_that_is_awake():
+    snapshot = machine(gpu(0, served("app", 2), served("awake", 8)))
+    services = [service("app", state=ASIDE, asleep=True, needs={0: 14}), service("awake")]
+    assert told(Plan(snapshot, high(mem=15), services=services)) == {"app"}
+
+
+def test_an_unnamed_service_that_failed_to_wake_can_still_be_stopped():
+    standing = service("app", on=[0], named=False, state=FAILED, asleep=True, sighting=APP[0].sighting)
+    assert told(Plan(machine(gpu(0, process(2))), high(), services=[standing])) == {"app"}
 
 
 # Preemptible jobs

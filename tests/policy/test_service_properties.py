@@ -11,7 +11,7 @@ from tests.policy.builders import GIB, HOUR
 from tests.policy.serving import App, Server, service
 
 
-def random_app(random, name, free_gib, exclusive):
+def random_app(random, name, free_gib, exclusive, unnamed):
     """None when its GPUs are full."""
     on = random.sample(range(len(free_gib)), min(random.choice([1, 1, 1, 2]), len(free_gib)))
     gib = {index: random.randint(2, 10) for index in on}
@@ -19,11 +19,13 @@ def random_app(random, name, free_gib, exclusive):
         return None
     for index in on:
         free_gib[index] -= 24 if index in exclusive else gib[index]
+    named = random.random() < 0.75 or bool(unnamed.intersection(on))  # two unnamed on a GPU cannot be told apart
+    unnamed.update(() if named else on)
     standing = service(
         name,
         random.choice(["low"] * 5 + ["normal"] * 3 + ["high", "never"]),
         on,
-        named=random.random() < 0.8,
+        named=named,
         obstacle="a stop would delete it (--rm)" if random.random() < 0.05 else None,
         ready=random.choice([(), "http://ready"]),
         sleep=random.choice([(), (), "http://sleep"]),
@@ -46,7 +48,8 @@ def random_app(random, name, free_gib, exclusive):
 def random_server(random):
     free_gib = [24] * random.randint(1, 3)
     exclusive = {index for index in range(len(free_gib)) if random.random() < 0.1}
-    apps = [random_app(random, f"app{n}", free_gib, exclusive) for n in range(random.randint(1, 4))]
+    unnamed = set()
+    apps = [random_app(random, f"app{n}", free_gib, exclusive, unnamed) for n in range(random.randint(1, 4))]
     server = Server(len(free_gib), *filter(None, apps))
     server.exclusive = exclusive
     return server.run(1)

@@ -149,6 +149,18 @@ def test_one_that_cannot_be_stopped_is_tried_a_few_times_and_then_the_job_is_ref
     assert (server.standings["app"].state, "kill app" in server.log) == (UP, named)
 
 
+def test_a_sleep_that_works_does_not_excuse_a_stop_that_does_not():
+    server = one(named=False, sleep="http://sleep", wake="http://wake", does={"ignores_stop": True})
+    server.submit(mem=23)
+    assert server.settle().count("stop app") == 3
+
+
+def test_two_unnamed_ones_on_a_gpu_return_together():
+    server = Server(1, *(App(service(name, on=[0], named=False), {0: 8}) for name in "ab")).run(1)
+    server.submit(), server.submit(mem=20)
+    assert server.settle()[-3:] == ["end 2", "start a", "start b"]
+
+
 def test_a_trial_stop_that_makes_no_room_is_undone_and_not_repeated():
     server = one(named=False)
     server.occupy(0, 3)
@@ -181,6 +193,12 @@ def test_sleep_is_tried_first_and_a_stop_follows_if_it_frees_too_little(does, me
     server.submit(mem=mem)
     assert server.settle() == [*orders, "run 1", "end 1", "start app"]
     assert ("wake" in actions(server)) == (len(orders) == 1)
+
+
+def test_an_unnamed_one_that_is_stopped_in_its_sleep_still_needs_all_that_it_had():
+    server = one(16, named=False, sleep="http://sleep", wake="http://wake")
+    server.submit(mem=23)
+    assert [need.memory_mib for need in server.run(MINUTE).standings["app"].needs] == [16 * GIB]
 
 
 def test_one_that_wakes_during_the_job_is_stopped():

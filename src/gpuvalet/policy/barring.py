@@ -29,7 +29,8 @@ class _Prospect:
     def fits(self, request: Request, fixed: Sequence[Resident]) -> bool:
         if (fixed or self.has_parent) and (not request.shares or self.room.device.compute_mode == "exclusive"):
             return False
-        need_mib = (self.room.need_mib(request) or 0) + sum(map(_least_mib, fixed))
+        unseen = sum(each.standing.service.is_unnamed and not (each.used_mib or each.held_mib) for each in fixed)
+        need_mib = (self.room.need_mib(request) or 0) + sum(_least_mib(each, 1 + unseen) for each in fixed)
         return self.free_mib is None or need_mib <= self.free_mib
 
     def fixed(self, request: Request) -> list[Resident]:
@@ -80,13 +81,13 @@ def _fits_some_day(request: Request, prospects: Sequence[_Prospect]) -> bool:
     return len(rooms) >= request.gpus and (not request.gpu_ids or choose(request, rooms, {}) is not None)
 
 
-def _least_mib(resident: Resident) -> int:
-    """Of the processes that are only presumed to be a service's, all but one may be strangers, and go."""
+def _least_mib(resident: Resident, owners: int) -> int:
+    """Of the processes that are only presumed to be services', all but one for each of the `owners` may go."""
     holding = resident.holding
     if resident.held_mib:
         return resident.used_mib + resident.held_mib
     seen_mib = sum(process.memory_mib or 0 for process in holding.own)
-    seen_mib += min((process.memory_mib or 0 for process in holding.presumed), default=0)
+    seen_mib += sum(sorted(process.memory_mib or 0 for process in holding.presumed)[:owners])
     return max(seen_mib, min(resident.standing.service.memory_mib or 0, resident.used_mib))
 
 

@@ -43,7 +43,8 @@ def moves_on(room: Room, job: Job, now: float) -> list[Move]:
             if resident.is_aside:
                 sized.append((Move(resident.name, 1, stops=False), resident.held_mib))
             if not standing.sighting.obstacle and (resident.used_mib or not resident.is_aside):
-                sized.append((Move(resident.name, _harm(standing.service.priority)), resident.used_mib))
+                harm = _harm(standing.service.priority) // (2 if resident.is_aside else 1)  # asleep, it serves nobody
+                sized.append((Move(resident.name, harm), resident.used_mib))
     for tenant, grant in reversed(room.tenants):  # of two alike, the one that started last loses less work
         if tenant.request.preemptible and rank(tenant.request.priority) < rank(priority) and tenant.id != job.inside:
             harm = 1 if outcome.is_being_stopped(tenant) else _harm(tenant.request.priority)

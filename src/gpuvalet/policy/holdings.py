@@ -49,13 +49,13 @@ def holdings(
         unclaimed = [process for process in holders if not (process.job or process.service or process.notebook)]
         untraced_mib = 0 if is_granted else occupancy.unexplained_mib(device)
         is_in_use = bool(unclaimed or untraced_mib)
-        for standing in sorted(standings, key=lambda each: rank(each.service.priority)):
+        for standing in sorted(standings, key=lambda each: (bool(each.sighting.obstacle), rank(each.service.priority))):
             own = tuple(process for process in holders if process.service == standing.name)
             is_suspect = _is_suspect(standing, device, standing.name in is_traced)
             presumed = tuple(each for each in unclaimed if is_suspect and _may_be_its(standing, each, is_granted))
             is_leaving_it = standing.state == STOPPING and any(need.is_on(device) for need in standing.needs)
             holding = Holding(device, own, presumed, untraced_mib if is_suspect or is_leaving_it else 0)
-            # Of several unnamed services the lowest is given all that is there, and the others are in the way too.
+            # Of several unnamed services the first to go gets all that is there, and the others are in the way too.
             has_part = is_suspect and is_in_use and standing.service.is_unnamed and not _is_leaving(standing)
             if holding.processes or holding.untraced_mib or has_part or _has_claim(standing, device):
                 found[standing.name].append(holding)
@@ -86,6 +86,11 @@ def _is_leaving(standing: Standing) -> bool:
     return standing.state in (DOZING, STOPPING)
 
 
+def _is_on_hold(standing: Standing) -> bool:
+    """Then it starts no process, so only those that it had can be its own."""
+    return _is_leaving(standing) or (standing.asleep and standing.state != FAILED)
+
+
 def _has_claim(standing: Standing, device: Gpu) -> bool:
     """One with `memory` has its place while it uses none, as a server does that loads a model on demand."""
     service, is_resting = standing.service, standing.state in (UP, FAILED)
@@ -96,7 +101,7 @@ def _is_suspect(standing: Standing, device: Gpu, is_traced: bool) -> bool:
     """Whether what nobody answers for on this GPU may be this service's."""
     if standing.state == STOPPED or is_traced or not is_declared_on(standing.service, device):
         return False
-    if _is_leaving(standing) or standing.asleep:
+    if _is_on_hold(standing):
         return standing.service.is_unnamed or any(not ticks for _, ticks in standing.processes)
     return bool(standing.sighting.is_up) or (standing.state == STARTING and standing.service.is_unnamed)
 
@@ -105,7 +110,7 @@ def _may_be_its(standing: Standing, process: Process, is_granted: bool) -> bool:
     service = standing.service
     if key_of(process) in standing.strangers:
         return False
-    if (_is_leaving(standing) or standing.asleep) and key_of(process) not in standing.processes:
+    if _is_on_hold(standing) and key_of(process) not in standing.processes:
         return False
     if process.hidden:
         return not is_granted

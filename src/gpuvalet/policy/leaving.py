@@ -33,7 +33,7 @@ def dozing(standing: Standing, held: Sequence[Holding], progress: Progress, now:
         return Step(standing)
     error = progress.report.error
     if not error and is_asleep(standing, held):
-        after = moved(standing, ASIDE, now, vain_stops=0)
+        after = moved(standing, ASIDE, now)
         return Step(after, event_of(after, "aside", outcome=f"asleep, with {format_memory(used_mib(held))}"))
     if not error and progress.done_for_s < min(SLEEP_S, standing.service.stop_timeout_s):
         return Step(standing)

@@ -21,10 +21,9 @@ def presumed_mib(held: Sequence[Holding], need: Grant) -> int:
 def peaks(standing: Standing, held: Sequence[Holding]) -> tuple[Grant, ...]:
     needs = [need for need in standing.needs if not any(need.is_on(holding.device) for holding in held)]
     for holding in held:
-        # What is only presumed to be its own leaves no peak behind.
-        before = [
-            need.memory_mib or 0 for need in standing.needs if need.is_on(holding.device) and not holding.presumed
-        ]
+        # What is only presumed to be its own leaves no peak behind, unless it is asleep or has yet to load.
+        remembers = not holding.presumed or standing.is_returning or standing.loading_until
+        before = [need.memory_mib or 0 for need in standing.needs if need.is_on(holding.device) and remembers]
         needs.append(Grant.of(holding.device, max(holding.used_mib, standing.service.memory_mib or 0, *before)))
     return tuple(sorted(needs, key=lambda need: (need.index, need.mig or 0)))
 

@@ -46,6 +46,7 @@ class _Round:
         self._has_movers = bool(sightings) or any(job.request.preemptible for job in state.running)
         # Not while a manager cannot be asked: that may pass, and a queue must not be lost to it.
         self._may_bar = bool(sightings) and all(sighting.is_up is not None for sighting in sightings)
+        self._leaving_s = max([config.preemption_grace_s, *(each.service.stop_timeout_s for each in state.services)])
         self._being_cleared: set[Room] = set()  # their memory is not there yet, whatever the board says
         held = gpus_held(snapshot, state.running)
         self._order = Order(state.lanes, state.history, held, config.default_estimate_s, now)
@@ -106,6 +107,10 @@ class _Round:
             rooms = self._rooms_under(grants or ())
             needed = fewest_for(rooms, request, (move for room in rooms for move in moves[room]))
             if not grants or not needed or not self._host_has_room(job, request, board_after(self._board, needed)):
+                return None
+            # By the time that they have gone, it may be too late to fit in before a booking or a reservation.
+            is_new = any(move.is_new for move in needed)
+            if is_new and any(self._obstacle(job, room, self._leaving_s) for room in rooms):
                 return None
             return grants, needed
 
@@ -233,14 +238,14 @@ class _Round:
     def _rooms_under(self, grants: tuple[Grant, ...]) -> list[Room]:
         return [room for room in self._board.rooms if any(grant.is_on(room.device) for grant in grants)]
 
-    def _obstacle(self, job: Job, room: Room) -> str | None:
+    def _obstacle(self, job: Job, room: Room, delay_s: float = 0) -> str | None:
         """What keeps a job from a GPU that has room for it now."""
-        if booking := room.booking_against(job.user, self._now, self._expected_end(job)):
+        if booking := room.booking_against(job.user, self._now, self._expected_end(job) + delay_s):
             soon = " from before this job would end" if booking.start > self._now else ""
             return f"booked by {booking.user}{soon}"
         if room.is_booked_by(job.user, self._now):
             return None  # a booking outranks a reservation
-        reservation = self._reservation_against(job)
+        reservation = self._reservation_against(job, delay_s)
         if reservation and not reservation.then.rooms[self._board.rooms.index(room)].has_room(job.request):
             return f"kept for job {reservation.job.id}, which goes first"
         return None
@@ -251,10 +256,10 @@ class _Round:
             not reservation or reservation.then.host_has_room(request)
         )
 
-    def _reservation_against(self, job: Job) -> Reservation | None:
+    def _reservation_against(self, job: Job, delay_s: float = 0) -> Reservation | None:
         """The reservation, unless the job would be gone by the time that it begins."""
         # The reservation may wait for this job's parent, which waits for this job.
-        if self._reservation is None or job.inside or self._expected_end(job) <= self._reservation.start:
+        if self._reservation is None or job.inside or self._expected_end(job) + delay_s <= self._reservation.start:
             return None
         return self._reservation
 

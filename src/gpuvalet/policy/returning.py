@@ -25,6 +25,8 @@ def due_back(
         # No room was held during a stop for a time. A person's start, which clears `due`, is tried regardless.
         if standing.state == ASIDE and standing.due and _is_crowded_out(snapshot, standing, running):
             continue
+        if any(_is_held_with(standing, other) for other in standings if other.jobs or other.name in wanted):
+            continue
         is_due = standing.state == ASIDE and now >= (standing.due or 0)
         is_next = is_due and not any(need.is_on(other) for need in standing.needs for other in taken)
         if is_next and (_has_room(snapshot, standing) or not 0 <= now - standing.since < ROOM_S):
@@ -41,6 +43,13 @@ def kept_away_by(standing: Standing, running: Collection[Job]) -> list[int]:
         return grant.memory_mib is None and any(map(grant.is_on, standing.needs))
 
     return [job.id for job in running if job.id in standing.jobs or any(map(is_in_the_way, job.grants))]
+
+
+def _is_held_with(standing: Standing, other: Standing) -> bool:
+    """Two unnamed services on one GPU cannot be told apart, so the memory of both is held in the name of one."""
+    if not (standing.service.is_unnamed and other.service.is_unnamed and other.is_returning):
+        return False
+    return any(not need.memory_mib and any(map(need.is_on, other.needs)) for need in standing.needs)
 
 
 def _is_crowded_out(snapshot: Snapshot, standing: Standing, running: Collection[Job]) -> bool:
