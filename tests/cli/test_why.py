@@ -163,7 +163,7 @@ def test_a_waiting_job_is_told_who_holds_what_and_what_would_start(machine):
     waiter = machine.submit("--gpus", 2, "--", "true")
     [finding] = findings(machine, waiter)
     assert finding["code"] == "waiting"
-    assert f"GPU 0: PID {outsider.pid} ({getpass.getuser()}, train.py) has 9.8 GiB" in finding["evidence"]
+    assert f"On GPU 0, PID {outsider.pid} ({getpass.getuser()}, train.py) has 9.8 GiB" in finding["evidence"]
     assert finding["advice"] == "It would start now with --gpus 1, or with --mem 13G."
     machine.gpu("run", "--gpus", 2, "--mem", "13G", "--no-wait", "--", "true")
     assert "gpu release" in findings(machine, machine.submit("--hold", "--", "true"))[0]["advice"]

@@ -33,7 +33,7 @@ def explain(home: Home, job: Job | None, pid: int | None, for_s: float | None) -
         answer.facts = [fact for run in case.runs[:_MOST_DESCRIBED] for fact in _facts(case, run)]
     seen = format_duration(round(case.frames[-1].time - case.frames[0].time) or 1)
     basis = f"{seen} of the daemon's history" if watcher.history_s else f"{seen} of watching"
-    answer.all_is_well = f"Nothing is wrong, as far as {basis} can tell."
+    answer.all_is_well = f"{'Nothing was found' if answer.notes else 'Nothing is wrong'}, going by {basis}."
     if not case.runs and not case.is_whole_machine:
         answer.all_is_well = "It ended while it was watched."
     return answer

@@ -48,36 +48,33 @@ def job(call: Call) -> Replies:
 def _waiting(call: Call, job: Job, snapshot: Snapshot) -> Generator[Record, None, Finding]:
     daemon, now = call.daemon, call.daemon.clock()
     reason, state = daemon.scheduler.reason_for(job), daemon.scheduler.state(daemon.config)
-    evidence, options = (
-        [
-            f"job {job.id} is {reason.text}."
-            if reason.text.startswith(("waiting", "held", "behind"))
-            else f"job {job.id} waits: {reason.text}."
-        ],
-        [],
+    if job.ready is None or state.paused:
+        return Finding("waiting", _sentence(job, reason.text), reason.advice or "It goes on by itself.", job=job.id)
+    board = Board.of(snapshot, daemon.config, state.running, state.bookings, state.services)
+    full = [
+        room for room in board.rooms if job.request.gpus and room.suits(job.request) and not room.has_room(job.request)
+    ]
+    holding = [
+        f"On {room.device.label}, {listed(who)}." for room in full[:_MOST_NAMED] if (who := _few(_who(room, now)))
+    ]
+    wanted, _, causes = reason.text.partition(": ")
+    others = [cause for cause in causes.split("; ") if not (holding and (" held by " in cause or "no room" in cause))]
+    evidence = [_sentence(job, ": ".join(filter(None, (wanted, "; ".join(others))))), *holding]
+    if starts := daemon.scheduler.estimates(daemon.config).get(job.id):
+        evidence.append(f"It should start in {format_duration(starts - now)}.")
+    options = []
+    for words in smaller_requests(job, snapshot, state, daemon.config, now):
+        options += [words] if words else []
+        yield AGAIN
+    advice = (
+        f"It would start now with {', or with '.join(options)}." if options else "No smaller request would start now."
     )
-    if job.ready is not None and not state.paused:
-        board = Board.of(snapshot, daemon.config, state.running, state.bookings, state.services)
-        full = [
-            room
-            for room in board.rooms
-            if job.request.gpus and room.suits(job.request) and not room.has_room(job.request)
-        ]
-        evidence += [
-            f"{room.device.label}: {listed(who)}." for room in full[:_MOST_NAMED] if (who := _few(_who(room, now)))
-        ]
-        if starts := daemon.scheduler.estimates(daemon.config).get(job.id):
-            evidence.append(f"It should start in {format_duration(starts - now)}.")
-        for words in smaller_requests(job, snapshot, state, daemon.config, now):
-            options += [words] if words else []
-            yield AGAIN
-    advice = f"It would start now with {', or with '.join(options)}." if options else reason.advice
-    is_for_room = job.ready is not None and not state.paused
-    return Finding(
-        "waiting",
-        " ".join(evidence),
-        advice or ("No smaller request would start now." if is_for_room else "It joins the queue by itself."),
-        job=job.id,
+    return Finding("waiting", " ".join(evidence), advice, job=job.id)
+
+
+def _sentence(job: Job, reason: str) -> str:
+    return (
+        f"job {job.id} {'is' if reason.startswith(('waiting', 'held', 'behind')) else 'waits:'} {reason.rstrip('.')}."
     )
 
 

@@ -87,7 +87,7 @@ def idle_holder(case: Case, run: Run) -> Iterator[Finding]:
     how_long = (
         f"for {format_duration(run.lead.idle_s)}"
         if (run.lead.idle_s or 0) > watched_s
-        else f"in the {series.span(loads[0])} that were watched"
+        else f"in the last {series.span(loads[0])}"
     )
     evidence = (
         f"{run.title} of {run.lead.user or 'an unknown user'} holds {format_memory(sum(sizes) if sizes else None)} on "
