@@ -60,7 +60,6 @@ class App:
     ignores_stop: bool = False
     ignores_kill: bool = False
     ignores_sleep: bool = False
-    seems_up: bool = False  # its `running` reads a file that a kill leaves behind
     pid: int | None = field(default_factory=lambda: next(_pids))
     asleep: bool = False
     loaded_at: float = 0
@@ -69,7 +68,7 @@ class App:
         self.service, self.obstacle = self.standing.service, self.standing.sighting.obstacle
 
     def look(self):
-        return Sighting(bool(self.pid) or self.seems_up, self.obstacle if self.pid else None)
+        return Sighting(bool(self.pid), self.obstacle if self.pid else None)
 
     def used_gib(self, index, now):
         return 0 if not self.pid or now < self.loaded_at else self.gib.get(index, 0) / (8 if self.asleep else 1)

@@ -161,6 +161,12 @@ def test_one_that_must_not_go_stays(details):
     assert not told(Plan(ONE, high(), services=[service("app", **details)]))
 
 
+@pytest.mark.parametrize("stranger", [process(3, "ana", notebook="a.ipynb"), process(3, "other")])
+def test_no_trial_is_made_against_what_is_plainly_not_the_services(stranger):
+    services = [service("app", on=[0], named=False, user="ana")]
+    assert not told(Plan(machine(gpu(0, process(9, "ana"), stranger)), high(), services=services))
+
+
 def test_of_two_unnamed_services_the_one_that_can_go_is_tried():
     services = [service("a", on=[0], named=False, obstacle="--rm"), service("b", on=[0], named=False)]
     assert told(Plan(machine(gpu(0, process(9), process(9))), high(mem=12), services=services)) == {"b"}
@@ -180,6 +186,7 @@ def test_nobody_takes_the_rest_of_the_room_while_it_is_being_made():
 def test_a_second_job_does_not_start_on_memory_that_has_yet_to_go():
     snapshot = machine(gpu(0, served("app", 20)))
     assert not Plan(snapshot, high(1, mem=10), high(2, mem=9), services=APP).starts
+    assert not Plan(machine(gpu(0, process(20, job=9))), spare(9, [0], mem=20), high(mem=10), job(2, mem=9)).starts
 
 
 @pytest.mark.parametrize("option", [{"wait": False}, {"cpu_fallback": True}])
@@ -239,6 +246,11 @@ def test_it_counts_on_the_memory_of_the_job_that_displaced_it():
     services = [service("app", "normal", state=ASIDE, needs={0: 22}, jobs=(9,))]
     assert Plan(empty(1), running(9, [0], mem=20), job(1, mem=2), services=services).starts
     assert not Plan(empty(1), running(9, [0], mem=20), job(1, mem=3), services=services).starts
+
+
+def test_two_services_do_not_count_on_the_same_memory():
+    services = [service(name, "normal", state=ASIDE, needs={0: 10}, jobs=(9,)) for name in "ab"]
+    assert not Plan(empty(1), running(9, [0], mem=15), job(1, mem=5), services=services).starts
 
 
 def test_a_job_keeps_aside_only_those_whose_room_it_takes():

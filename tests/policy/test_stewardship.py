@@ -4,9 +4,12 @@ from itertools import pairwise
 
 import pytest
 
-from gpuvalet.model.service import ASIDE, FAILED, STOPPED, UP
+from gpuvalet.model.service import ASIDE, FAILED, KILL, START, STARTING, STOP, STOPPED, STOPPING, UP, Report, Sighting
 from gpuvalet.policy import stewardship
-from tests.policy.builders import GIB, HOUR, MINUTE, NOW
+from gpuvalet.policy.holdings import UNTRACED, Holding
+from gpuvalet.policy.returning import due_back
+from gpuvalet.policy.steps import Progress
+from tests.policy.builders import GIB, HOUR, MINUTE, NOW, gpu, machine, process
 from tests.policy.serving import App, Server, service
 
 THERE_AND_BACK = ["stop app", "run 1", "end 1", "start app"]
@@ -88,10 +91,37 @@ def test_max_down_lets_the_running_job_end_and_then_gives_it_some_time_up():
     assert 5 * MINUTE <= server.times["stop app"][1] - server.times["start app"][0] < 6 * MINUTE
 
 
-def test_a_max_down_shorter_than_its_stop_still_lets_a_job_run():
-    server = one(max_down_s=5, does={"stop_s": 20})
+@pytest.mark.parametrize("max_down_s", [None, 5])
+def test_it_stays_away_while_another_takes_its_time_to_stop(max_down_s):
+    server = Server(1, App(service("app", max_down_s=max_down_s), {0: 8}), App(service("slow"), {0: 8}, stop_s=25))
+    server.run(1).submit()
+    assert server.settle() == ["stop app", "stop slow", "run 1", "end 1", "start app", "start slow"]
+
+
+def test_without_ready_the_next_waits_until_the_first_shows_on_the_gpu():
+    server = Server(1, App(service("a", "normal"), {0: 8}, load_s=6), App(service("b"), {0: 8})).run(1)
     server.submit()
-    assert server.settle() == THERE_AND_BACK
+    server.settle()
+    assert server.times["start b"][0] >= server.times["start a"][0] + 6
+
+
+def test_it_waits_a_moment_for_its_room_and_then_tries_anyway():
+    for taken in (gpu(0, process(20)), gpu(0, unlisted_gib=1)):
+        services = [service("app", state=ASIDE, needs={0: 10}, since=NOW)]
+        assert [due_back(machine(taken), services, [], (), NOW + s) for s in (1, MINUTE)] == [[], ["app"]]
+
+
+def test_a_start_by_hand_does_not_enter_a_gpu_that_a_job_has_whole():
+    server = one(state=STOPPED, needs={0: 10}, does={"pid": None})
+    server.submit()
+    server.run(1).start("app")
+    assert server.settle() == ["run 1", "end 1", "start app"]
+
+
+def test_one_that_ends_right_after_its_start_has_failed_to_start():
+    standing = service("app", state=STARTING, sighting=Sighting(is_up=False))
+    step = stewardship.advance(standing, [], Progress(START, 3, Report(Sighting(is_up=True))), [], NOW)
+    assert (step.standing.state, step.standing.failures) == (ASIDE, 1)
 
 
 def test_without_ready_its_memory_is_held_until_it_has_loaded():
@@ -133,9 +163,30 @@ def test_one_that_ignores_its_stop_is_killed_after_its_timeout():
 
 
 def test_one_that_still_seems_up_after_its_kill_is_not_killed_again_and_again():
-    server = one(named=False, pidfile="app.pid", does={"ignores_stop": True, "seems_up": True})
-    server.submit(lasts=10 * MINUTE)
-    assert server.settle() == ["stop app", "kill app", "run 1", "end 1", "start app"]
+    standing, up = service("app", named=False, pidfile="app.pid", state=STOPPING, jobs=(1,)), Sighting(is_up=True)
+    down = stewardship.advance(standing, [], Progress(KILL, 1, Report(up)), [1], NOW).standing
+    assert down.state == stewardship.sighted(down, up, NOW).standing.state == ASIDE
+
+
+def test_a_worker_that_outlives_the_stop_is_killed():
+    standing, held = service("app", state=STOPPING), [Holding(gpu(0), own=(process(),))]
+    step = stewardship.advance(standing, held, Progress(STOP, 30, Report(Sighting(is_up=False)), 29), [], NOW)
+    assert (step.standing.state, step.kills) == (STOPPING, True)
+
+
+def test_one_that_turns_out_to_have_an_obstacle_is_not_killed():
+    report = Report(Sighting(True, "a stop would delete it"), "a stop would delete it")
+    step = stewardship.advance(service("app", state=STOPPING), [], Progress(STOP, HOUR, report), [], NOW)
+    assert (step.order, step.kills, step.event.action) == (None, False, "service_stuck")
+
+
+def test_a_trial_against_memory_with_no_process_is_not_repeated_soon():
+    standing, held = (
+        service("app", named=False, state=STOPPING, processes=(UNTRACED,)),
+        Holding(gpu(0), untraced_mib=GIB),
+    )
+    step = stewardship.advance(standing, [held], Progress(STOP, 30, Report(Sighting(is_up=False)), 29), [], NOW)
+    assert (step.standing.state, step.standing.spared_until) == (ASIDE, NOW + 10 * MINUTE)
 
 
 @pytest.mark.parametrize("named", [True, False])
@@ -170,8 +221,9 @@ def test_a_trial_stop_that_makes_no_room_is_undone_and_not_repeated():
     assert server.settle()[2:] == THERE_AND_BACK
 
 
-def test_one_that_a_restart_policy_brings_back_is_stopped_again():
-    server = one()
+@pytest.mark.parametrize("named", [True, False])
+def test_one_that_a_restart_policy_brings_back_is_stopped_again(named):
+    server = one(named=named)
     server.submit(lasts=5 * MINUTE)
     server.run(MINUTE).apps["app"].pid = 7
     assert server.settle() == ["stop app", "run 1", "stop app", "end 1", "start app"]
@@ -199,6 +251,11 @@ def test_an_unnamed_one_that_is_stopped_in_its_sleep_still_needs_all_that_it_had
     server = one(16, named=False, sleep="http://sleep", wake="http://wake")
     server.submit(mem=23)
     assert [need.memory_mib for need in server.run(MINUTE).standings["app"].needs] == [16 * GIB]
+
+
+def test_one_that_still_loads_is_stopped_since_a_sleep_could_not_be_judged():
+    standing = service("app", sleep="http://sleep", loading_until=NOW + 9)
+    assert stewardship.step_aside(standing, [], 1, NOW).standing.state == STOPPING
 
 
 def test_one_that_wakes_during_the_job_is_stopped():

@@ -60,7 +60,7 @@ def sighted(standing: Standing, sighting: Sighting, now: float) -> Step:
 
 
 def step_aside(standing: Standing, held: Sequence[Holding], job_id: int, now: float) -> Step:
-    sleeps = bool(standing.service.sleep) and standing.state == UP
+    sleeps = bool(standing.service.sleep) and standing.state == UP and not standing.loading_until
     after = leave(standing, held, DOZING if sleeps else STOPPING, now, asleep=sleeps or standing.asleep)
     return Step(after, event_of(after, "sleep" if sleeps else "stop", f"to make room for job {job_id}", job=job_id))
 
