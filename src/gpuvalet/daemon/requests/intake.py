@@ -107,7 +107,7 @@ def admit(call: Call, request: Request, inside: Job | None = None, *, fresh: boo
         if not (services := list(daemon.ledger.services.values())):
             return None
         board = Board.of(snapshot, daemon.config, daemon.ledger.running.values(), (), services)
-        return barred(request, board, call.caller.limits(daemon.config).priority)
+        return barred(request, board, call.caller.limits(daemon.config).priority, inside.id if inside else None)
 
     snapshot = daemon.observer.snapshot
     if fresh or snapshot is None or never_fits(request, snapshot, daemon.config, inside):
