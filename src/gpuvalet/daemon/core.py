@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from gpuvalet.daemon.accounts import Accounts
+from gpuvalet.daemon.coroner import Coroner
 from gpuvalet.daemon.events import Events
 from gpuvalet.daemon.housekeeping import Housekeeping
 from gpuvalet.daemon.job_files import JobFiles
@@ -23,6 +24,7 @@ from gpuvalet.daemon.trust import require_trusted
 from gpuvalet.daemon.warden import Warden
 from gpuvalet.model.config import Config
 from gpuvalet.model.errors import Failure
+from gpuvalet.probe.sampler import Sampler
 from gpuvalet.settings.config_file import load_config
 from gpuvalet.settings.home import Home
 from gpuvalet.store.database import open_database
@@ -30,7 +32,14 @@ from gpuvalet.store.database import open_database
 
 class Daemon:
     def __init__(
-        self, home: Home, config: Config, *, shared: bool, stays: bool, clock: Callable[[], float] = time.time
+        self,
+        home: Home,
+        config: Config,
+        sampler: Sampler,
+        *,
+        shared: bool,
+        stays: bool,
+        clock: Callable[[], float] = time.time,
     ):
         self.home, self.config, self.shared, self.stays, self.clock = home, config, shared, stays, clock
         self.config_problem: Failure | None = None
@@ -40,15 +49,16 @@ class Daemon:
         self.ledger = Ledger(open_database(home.database), clock)
         self.files = JobFiles(home)
         self.ledger.skip_ids_up_to(self.files.highest_id())
-        self.observer = Observer(home.simulation, self.ledger, self.accounts, self.events, clock)
+        self.observer = Observer(sampler, self.ledger, self.accounts, self.events, clock)
         self.notifier = Notifier(home, self.ledger, self.accounts, self.events, clock)
         self.reclaimer = Reclaimer(self.ledger, self.observer, self.notifier, self.accounts, self.events, clock)
         self.steward = Steward(home, self.ledger, self.observer, self.notifier, self.events, clock, shared=shared)
-        self.supervisor = Supervisor(self.files, self.ledger, self.events, clock)
+        self.recorder = Recorder()
+        self.coroner = Coroner(self.files, self.recorder)
+        self.supervisor = Supervisor(self.files, self.ledger, self.events, self.coroner, clock)
         self.scheduler = Scheduler(
             self.files, self.ledger, self.observer, self.supervisor, self.steward, self.accounts, self.events, clock
         )
-        self.recorder = Recorder()
         self._warden = Warden(self.ledger, self.supervisor, self.notifier)
         self._housekeeping = Housekeeping(home, self.ledger, self.files)
 
@@ -74,6 +84,7 @@ class Daemon:
         if sample:
             with logged_failures():
                 self.recorder.add(sample)
+                self.coroner.last_sample = sample.time or 0
                 self._warden.step(sample, self.config)
         with logged_failures():
             self.steward.step(has_sample=has_sample)

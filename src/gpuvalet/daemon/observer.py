@@ -29,10 +29,10 @@ _BRISK_INTERVAL_S, _BRISK_FOR_S = 0.25, 5.0
 
 class Observer:
     def __init__(
-        self, simulation: str | None, ledger: Ledger, accounts: Accounts, events: Events, clock: Callable[[], float]
+        self, sampler: Sampler, ledger: Ledger, accounts: Accounts, events: Events, clock: Callable[[], float]
     ) -> None:
         self._ledger, self._accounts, self._events, self._clock = ledger, accounts, events, clock
-        self._sampler = Sampler(simulation, ("topology", "process_utilization", "activity"))
+        self._sampler = sampler
         self._watched_fd: int | None = None
         self._asked = self._answered = 0  # samples are numbered
         self._wanted = 1

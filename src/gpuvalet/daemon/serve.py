@@ -1,5 +1,7 @@
 """The daemon's life: become the only one, listen, turn until told to stop or no longer needed."""
 
+from __future__ import annotations
+
 import contextlib
 import fcntl
 import gc
@@ -10,14 +12,16 @@ import time
 from functools import partial
 
 from gpuvalet.daemon import trust
-from gpuvalet.daemon.access import dispatch
-from gpuvalet.daemon.core import Daemon
 from gpuvalet.daemon.log import log, logged_failures
-from gpuvalet.daemon.server import Server
 from gpuvalet.model.errors import Failure
+from gpuvalet.probe.sampler import Sampler
 from gpuvalet.runtime import tree
 from gpuvalet.settings.config_file import load_config
 from gpuvalet.settings.home import SYSTEM_CONFIG, Home
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.daemon.core import Daemon
 
 LINGER_S = 30  # with nothing to do, for a daemon that was started on demand
 _PREDECESSOR_S = 3
@@ -34,7 +38,14 @@ def serve(home: Home, *, on_demand: bool, detached: bool) -> None:
     if detached:  # not bound to the cores of whichever command happened to start it
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, range(os.cpu_count() or 1))
-    daemon = Daemon(home, load_config(home.config), shared=shared, stays=shared or not on_demand)
+    sampler = Sampler(home.simulation, ("topology", "process_utilization", "activity"))
+    sampler.ask()  # before the imports below: the driver wakes meanwhile, and the child carries none of them
+
+    from gpuvalet.daemon.access import dispatch
+    from gpuvalet.daemon.core import Daemon
+    from gpuvalet.daemon.server import Server
+
+    daemon = Daemon(home, load_config(home.config), sampler, shared=shared, stays=shared or not on_demand)
     server = Server(home.socket, 0o666 if shared else 0o600, daemon.events, partial(dispatch, daemon))
     _leave_on_signals(daemon)
     if detached:
