@@ -1,14 +1,16 @@
-"""`docker run` as a job's command."""
+"""`docker run` and `podman run` as a job's command."""
 
 import json
 import os
 import signal
 
+import pexpect
 import pytest
 
 from tests.machine import parent_of, until
-from tests.real.components import SYSTEM_PYTHON, processes_on
+from tests.real.components import SYSTEM_PYTHON, make_bare_root, processes_on
 from tests.real.test_docker import docker, engine  # noqa: F401
+from tests.real.test_services_podman import podman  # noqa: F401
 
 pytestmark = pytest.mark.real
 
@@ -78,3 +80,41 @@ def test_it_does_not_outlive_a_job_whose_process_is_killed(host, victim):
         host.gpu("cancel", 1)
     until(lambda: host.job(1)["ended"], "the job to end")
     until(lambda: not host.containers(), "the container to go", timeout=3)
+
+
+@pytest.mark.parametrize("options", [(), ("-it",)])
+def test_ctrl_c_reaches_it(host, options):
+    argv = ["run", "--", *in_container(host, image_options=options)]
+    terminal = pexpect.spawn(host.command, list(map(str, argv)), env=host.env, timeout=30)
+    terminal.expect("holds")
+    terminal.sendintr()
+    terminal.expect(pexpect.EOF)
+    terminal.close()
+    assert terminal.exitstatus == 130
+    assert host.containers() == []
+
+
+def test_a_preempted_container_is_stopped_and_runs_again(host):
+    job = host.submit("--preemptible", "--priority", "low", "--gpu-ids", 0, "--", *in_container(host, "--ignore-term"))
+    host.starts(1)
+    host.gpu("run", "--gpu-ids", 0, "--", *host.train("--mem", 24000, "--seconds", 0))
+    host.starts(3)
+    assert host.job(job)["state"] == "running"
+
+
+def test_under_podman(podman, machine, folder):  # noqa: F811
+    machine.configure('[defaults]\ngrace = "1s"\n')
+    root = make_bare_root(machine.folder / "bare")
+
+    def command(*options):
+        limits = ("--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024")
+        own = ("--cgroups=no-conmon", f"--cgroup-parent={folder.name}", *limits, "--rootfs")
+        words = in_container(machine, *options, image_options=own)[1:]
+        return ["podman", *(root if word == "bare" else word for word in words)]
+
+    assert "left behind" not in machine.gpu("run", "--", *command("--seconds", 0, "--exit", 3), expect=3).stderr
+    job = machine.submit("--gpu-ids", 1, "--", *command("--ignore-term"))
+    assert until(lambda: processes_on(machine.status(), 1), "the worker")[0]["job"] == job
+    machine.gpu("cancel", job)
+    assert machine.states() == ["free", "free"]
+    assert podman("ps", "--all", "--quiet").stdout == ""
