@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 
 from gpuvalet.model.reason import Reason
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.health import Health
+
 # The driver's process lists; a process can be in the first two at once.
 COMPUTE, GRAPHICS, COMPUTE_AND_GRAPHICS, MPS = "compute", "graphics", "compute+graphics", "mps"
 
@@ -61,6 +65,7 @@ class Gpu:
     power_w: float | None = None
     power_limit_w: float | None = None
     throttle: int | None = None  # the driver's mask of reasons for lowered clocks
+    health: Health | None = None
     fan_pct: int | None = None
     encoder_pct: int | None = None
     decoder_pct: int | None = None

@@ -51,6 +51,10 @@ def _gpu(reading: Reading, described: dict[int, Reading]) -> Gpu:
         fields["processes"] = tuple(Process(**row, **described.get(row["pid"], {})) for row in reading["processes"])
     if "instances" in reading:
         fields["instances"] = tuple(_gpu(instance, described) for instance in reading["instances"])
+    if "health" in reading:
+        from gpuvalet.model.health import Health
+
+        fields["health"] = Health(**reading["health"])
     return Gpu(**fields)
 
 

@@ -84,6 +84,8 @@ class Nvml:
                 if reasons is None
                 else reasons
             )
+        if "health" in extras:
+            into["health"] = _read_health(handle)
         if "process_utilization" in extras:
             # Back to the last reading, so that a burst between two samples is not missed.
             now = time.time()
@@ -208,6 +210,24 @@ def _read_process_utilization(handle: object, processes: list[Reading], since: f
     for process in processes:
         own = loads.get(process["pid"], [0])
         process["utilization_pct"] = -(-sum(own) // len(own))  # rounded up: a little is not none
+
+
+def _read_health(handle: object) -> Reading:
+    cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
+    persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
+    health = {
+        "cuda": (cuda // 1000, cuda % 1000 // 10) if cuda else None,
+        "capability": _optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle),
+        "is_persistent": None if persistence is None else bool(persistence),
+    }
+    for kind, field in enumerate(("ecc_corrected", "ecc_uncorrected")):
+        health[field] = _optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, kind, pynvml.NVML_VOLATILE_ECC)
+    if rows := _optional(pynvml.nvmlDeviceGetRemappedRows, handle):  # Ampere and later
+        health.update(repaired=rows[0] + rows[1], repair_is_pending=bool(rows[2]), repair_has_failed=bool(rows[3]))
+    elif (pending := _optional(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)) is not None:
+        pages = [_optional(pynvml.nvmlDeviceGetRetiredPages, handle, cause) for cause in (0, 1)]
+        health.update(repaired=None if None in pages else sum(map(len, pages)), repair_is_pending=bool(pending))
+    return health
 
 
 def _read_instances(handle: object, into: Reading) -> None:

@@ -1,9 +1,47 @@
 import argparse
 
+from gpuvalet.cli.arguments import checked
+from gpuvalet.cli.terminal import Screen, write, write_json
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.units import parse_duration
+from gpuvalet.settings.home import Home
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.description = (
+        "Check the driver, the GPUs, the daemon, the configuration, Docker and your Python's frameworks, and give the "
+        "fix for each problem. It changes nothing, and exits with 1 if a check fails."
+    )
+    parser.epilog = """examples:
+  gpu doctor                          with the Python that is active
+  gpu doctor --python ~/envs/train    with another environment
+  gpu doctor --json"""
+    parser.add_argument("--python", metavar="PATH", help="this interpreter, or this environment's")
+    parser.add_argument(
+        "--timeout", type=checked(_timeout), metavar="T", help="the wait for the driver (10s) and each import (60s)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    raise NotImplementedError
+    from gpuvalet.cli.examine import examine
+    from gpuvalet.cli.progress import progress_line
+    from gpuvalet.cli.views import checks
+    from gpuvalet.model.check import FAILURE
+    from gpuvalet.probe.python import active_python, named_python
+
+    python = active_python() if args.python is None else named_python(args.python)
+    with progress_line() as progress:
+        found = examine(Home(), python, args.timeout, progress)
+    if args.json:
+        write_json(checks.document(found.checks, found.snapshot, found.python))
+    else:
+        write(checks.text(found.checks, Screen()))
+    return int(any(check.status == FAILURE for check in found.checks))
+
+
+def _timeout(text: str) -> float:
+    seconds = parse_duration(text)
+    if not 0.1 <= seconds <= 3600:
+        raise BadInput(f"{text!r} is out of range.", "Give between 0.1 seconds and an hour.")
+    return seconds

@@ -1,0 +1,23 @@
+"""One line on standard error that says what is going on, for a person at a terminal."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from gpuvalet.model.text import cut, printable
+
+
+@contextlib.contextmanager
+def progress_line() -> Iterator[Callable[[str], None]]:
+    is_shown = os.isatty(2) and os.environ.get("TERM") != "dumb"
+
+    def show(text: str) -> None:
+        if is_shown:
+            with contextlib.suppress(OSError):
+                line = cut(printable(text), (os.get_terminal_size(2).columns or 80) - 1)
+                os.write(2, f"\r{line}\x1b[K".encode(errors="replace"))
+
+    try:
+        yield show
+    finally:
+        show("")

@@ -1,0 +1,1 @@
+"""The judgements of `gpu disk`."""

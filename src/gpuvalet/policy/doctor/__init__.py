@@ -1,0 +1,1 @@
+"""The judgements of `gpu doctor`: facts in, checks out."""
