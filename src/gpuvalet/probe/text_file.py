@@ -49,10 +49,10 @@ class TextFile:
     def __init__(self, stream: io.BufferedIOBase, size: int | None, window_mib: int) -> None:
         self._stream, self._size, self._window = stream, size, window_mib * MIB
         self._start = stream.read(self._window + 1)
-        self._encoding = _encoding_of(self._start[:4096])
+        self._encoding = encoding_of(self._start[:4096])
         self.is_whole = len(self._start) <= self._window
         self.can_seek = size is not None
-        text = _decode(self._start, self._encoding)
+        text = decode(self._start, self._encoding)
         if self.is_whole and not text.strip():
             raise BadInput("it is empty.")
         self.head = text if self.is_whole else text[: text.rfind("\n") + 1]
@@ -68,7 +68,7 @@ class TextFile:
             return self.head
         end, size = self._drain() if self._size is None else self._seek(self._size)
         aligned = end[(len(end) - size) % 4 :]  # on a character of UTF-16 and UTF-32
-        return _decode(aligned, self._encoding).partition("\n")[2]
+        return decode(aligned, self._encoding).partition("\n")[2]
 
     def _seek(self, size: int) -> tuple[bytes, int]:
         start = self._stream.seek(max(size - self._window, 0))
@@ -113,7 +113,7 @@ def quoted(text: str) -> str:
     return repr(cut(text.strip(), 60))
 
 
-def _encoding_of(start: bytes) -> str:
+def encoding_of(start: bytes) -> str:
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise BadInput(f"it is {what}, not text.")
@@ -128,7 +128,7 @@ def _encoding_of(start: bytes) -> str:
     return encoding
 
 
-def _decode(data: bytes, encoding: str) -> str:
+def decode(data: bytes, encoding: str) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:

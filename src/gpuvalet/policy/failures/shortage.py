@@ -1,0 +1,195 @@
+"""A GPU ran out of memory: was it a neighbour, the run's own size, or fragmentation?"""
+
+from dataclasses import dataclass, replace
+
+from gpuvalet.model.finding import Finding
+from gpuvalet.model.frame import Tenant
+from gpuvalet.model.units import format_memory, listed
+from gpuvalet.policy.failures.scene import Cause, Scene
+
+CONTEXT_MIB = 512
+NEIGHBOUR_MIB = 1024  # less is a desktop, or stray contexts
+_FRAGMENTED_SHARE = 0.05
+_LARGEST_CARD_MIB = 288 * 1024
+_MOST_NAMED = 3
+SMALLER = (
+    "Use a smaller batch (with gradient accumulation), mixed precision or gradient checkpointing; "
+    "or a quantised model, a larger card, or several."
+)
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """In MiB. None is what the message does not say."""
+
+    framework: str
+    ordinal: int | None = None
+    asked: float | None = None
+    total: float | None = None
+    free: float | None = None
+    live: float | None = None  # the run's tensors
+    cached: float | None = None  # reserved by the run, and unused
+    cap: float | None = None
+    others: float | None = None
+    processes: tuple[tuple[int, float], ...] = ()  # the others that the message names
+    is_crowded: bool = False  # it shows that others hold much, if not how much
+    remark: str = ""
+    if_too_big: str = SMALLER
+    if_fragmented: str = ""
+    if_crowded: str = ""
+
+
+def judge(shortage: Shortage, scene: Scene) -> Cause:
+    holders = _holders(shortage, scene)
+    if shortage.others is None and (held := sum(each.memory_mib or 0 for each in holders)):
+        shortage = replace(shortage, others=held)
+    if _cannot_fit(shortage):
+        return too_big(shortage, scene)
+    if _was_crowded_out(shortage):
+        return _neighbour(shortage, scene, holders)
+    if _is_fragmented(shortage):
+        return _fragmented(shortage, scene)
+    return too_big(shortage, scene) if _filled_it_alone(shortage, scene) else _untold(shortage, scene)
+
+
+def _cannot_fit(shortage: Shortage) -> bool:
+    room = shortage.total - CONTEXT_MIB if shortage.total else _LARGEST_CARD_MIB
+    needed = (shortage.live or 0) + (shortage.asked or 0)
+    return needed > min(room, shortage.cap or room)
+
+
+def _was_crowded_out(shortage: Shortage) -> bool:
+    others, free = shortage.others or 0, shortage.free
+    if shortage.cap and (shortage.live or 0) + (shortage.cached or 0) + (shortage.asked or 0) > shortage.cap:
+        return False  # it met its own cap first
+    would_fit = free is None or free + others + (shortage.cached or 0) >= (shortage.asked or 0)
+    return shortage.is_crowded or (others > NEIGHBOUR_MIB and would_fit)
+
+
+def _is_fragmented(shortage: Shortage) -> bool:
+    cached = shortage.cached or 0
+    room = shortage.cap or shortage.total or cached + (shortage.live or 0)
+    return cached > _FRAGMENTED_SHARE * room and (shortage.free or 0) + cached >= (shortage.asked or 0)
+
+
+def _filled_it_alone(shortage: Shortage, scene: Scene) -> bool:
+    if shortage.live is not None:  # unless there was room, and it failed all the same
+        return not (shortage.free and shortage.asked and shortage.free > shortage.asked + NEIGHBOUR_MIB)
+    peak = scene.job.peak_memory_mib if scene.job else None
+    used = (shortage.total or 0) - (shortage.free or 0)
+    if shortage.total and shortage.free is not None and used <= NEIGHBOUR_MIB:
+        return True
+    return shortage.asked is not None and peak is not None and peak > max(used / 2, NEIGHBOUR_MIB)
+
+
+def _holders(shortage: Shortage, scene: Scene) -> list[Tenant]:
+    grant = scene.grant(shortage.ordinal)
+    beside = [each for each in scene.beside if grant is None or each.gpu == grant.index]
+    if grant is None and beside:  # of several GPUs, the most crowded is the likeliest
+        gpu = max(beside, key=lambda each: each.memory_mib or 0).gpu
+        beside = [each for each in beside if each.gpu == gpu]
+    named = [_named(pid, size, beside, scene) for pid, size in shortage.processes]
+    if not any(each.user or each.command for each in named):  # in a container, its PIDs may not be the host's
+        named = beside or _still_there(shortage, scene) or named
+    return sorted(named, key=lambda each: -(each.memory_mib or 0))
+
+
+def _named(pid: int, size: float, beside: list[Tenant], scene: Scene) -> Tenant:
+    """A PID alone could be another machine's."""
+    alike = [each for each in scene.ever_seen if _is_near(each.memory_mib or 0, size, 0.25)]
+    known = next((each for each in (*beside, *reversed(alike)) if each.pid == pid), None)
+    return (known or Tenant(-1, pid, None, None, None, None))._replace(memory_mib=round(size))
+
+
+def _still_there(shortage: Shortage, scene: Scene) -> list[Tenant]:
+    """Those on a card of that size who hold, right now, just what the run found taken."""
+    if not shortage.total or shortage.free is None or shortage.processes:
+        return []
+    taken = shortage.total - shortage.free if shortage.others is None else shortage.others
+    for total, tenants in scene.present:
+        if _is_near(total, shortage.total, 0.04) and _is_near(sum(t.memory_mib or 0 for t in tenants), taken, 0.05):
+            return list(tenants)
+    return []
+
+
+def _is_near(one: float, other: float, share: float) -> bool:
+    return abs(one - other) <= share * other
+
+
+def _neighbour(shortage: Shortage, scene: Scene, holders: list[Tenant]) -> Cause:
+    held = format_memory(shortage.others) if shortage.others else "the memory"
+    names = [f"{_title(each)} held {format_memory(each.memory_mib)}" for each in holders[:_MOST_NAMED]]
+    names += [f"{len(holders) - _MOST_NAMED} more were there"] * (len(holders) > _MOST_NAMED)
+    if len(holders) == 1 and _is_near(holders[0].memory_mib or 0, shortage.others or 0, 0.1):
+        who = f"A neighbour was in the way: {names[0]}."
+    else:
+        who = f"Other processes held {held}" + (f": {listed(names)}." if names else "; which ones is not known.")
+    needed = (shortage.live or 0) + (shortage.asked or 0)
+    advice = "Start it with `gpu run`, which waits for a free GPU, or see with `gpu free` what can be taken back."
+    if scene.job and scene.job.request.shares:
+        least = f" (over {format_memory(needed + CONTEXT_MIB)})" if shortage.live is not None else ""
+        advice = f"Leave out --mem to have a GPU to itself, or give --mem all that it needs{least}."
+    elif scene.job:
+        advice = "Run it again, and ask the neighbour's owner to start work with `gpu run`, which keeps off your GPU."
+    first = holders[0] if holders else None
+    headline = f"where {names[0]}" if names else f"where others held {held}"
+    cause = _cause("oom_neighbour", shortage, scene, headline, who, f"{advice} {shortage.if_crowded}".strip())
+    gpu = first.gpu if first and first.gpu >= 0 and cause.finding.gpu is None else cause.finding.gpu
+    return cause._replace(finding=replace(cause.finding, gpu=gpu, pid=first.pid if first else None))
+
+
+def _title(tenant: Tenant) -> str:
+    program = (tenant.command or "").partition(" ")[0][:40]
+    about = ", ".join(filter(None, (tenant.user, program, f"job {tenant.job}" if tenant.job else "")))
+    return f"PID {tenant.pid} ({about})" if about else f"PID {tenant.pid}"
+
+
+def too_big(shortage: Shortage, scene: Scene) -> Cause:
+    needed, advice = (shortage.live or 0) + (shortage.asked or 0), shortage.if_too_big
+    verdict = "" if shortage.remark and shortage.live is None else "The run's own memory filled the card."
+    if shortage.cap and needed + (shortage.cached or 0) > shortage.cap:
+        verdict = f"It needs at least {format_memory(needed)}, and is capped at {format_memory(shortage.cap)}."
+        advice = f"Raise the cap (set_per_process_memory_fraction), or make the run smaller. {advice}"
+    elif _cannot_fit(shortage):
+        verdict = f"It needs at least {format_memory(needed)} and a CUDA context, more than even an empty card has."
+    elif shortage.live is None and scene.job and scene.job.peak_memory_mib:
+        verdict = f"The job itself was seen with {format_memory(scene.job.peak_memory_mib)}."
+    return _cause("oom_too_big", shortage, scene, "which is too small for the run", verdict, advice)
+
+
+def _fragmented(shortage: Shortage, scene: Scene) -> Cause:
+    unused = format_memory(shortage.cached)
+    verdict = f"The {unused} that it had reserved and was not using lay in pieces too small for the request."
+    return _cause("oom_fragmented", shortage, scene, f"with {unused} fragmented", verdict, shortage.if_fragmented)
+
+
+def _untold(shortage: Shortage, scene: Scene) -> Cause:
+    advice = f"See with `gpu` whether others are on that card. If not, the run is too large. {shortage.if_too_big}"
+    return _cause("oom", shortage, scene, "", "The message does not say what held the memory.", advice)
+
+
+def _cause(code: str, shortage: Shortage, scene: Scene, headline: str, verdict: str, advice: str) -> Cause:
+    grant, ordinal = scene.grant(shortage.ordinal), shortage.ordinal
+    place = grant.label if grant else "the GPU" if ordinal is None else f"cuda:{ordinal}"
+    alias = f" (its cuda:{ordinal})" if grant and ordinal not in (None, grant.index) else ""
+    evidence = " ".join(filter(None, (_numbers(shortage, place + alias), shortage.remark, verdict)))
+    finding = Finding(code, evidence, advice, gpu=grant.index if grant else None)
+    return Cause(f"out of memory on {place}, {headline}".removesuffix(", "), finding)
+
+
+def _numbers(shortage: Shortage, place: str) -> str:
+    what = f"could not get {_exact(shortage.asked)}" if shortage.asked else "ran out of memory"
+    text = f"{shortage.framework} {what} on {place}"
+    if shortage.total:
+        free = "" if shortage.free is None else f"{_exact(shortage.free)} free of "
+        text += f", which had {free}{_exact(shortage.total)}"
+    if shortage.live is not None:
+        unused = f", and {_exact(shortage.cached)} more was reserved" if shortage.cached else ""
+        text += f". Its own tensors took {_exact(shortage.live)}{unused}"
+    return f"{text}."
+
+
+def _exact(mib: float) -> str:
+    """To the digit that the message has, so that it can be found there."""
+    number, unit = (mib, "MiB") if mib < 1024 else (mib / 1024, "GiB")
+    return f"{number:.2f}".rstrip("0").removesuffix(".") + f" {unit}"
