@@ -74,6 +74,7 @@ REQUESTS: dict[str, tuple[Callable[[Call], Iterator[Record] | None], Callable[[C
     "submit": (anyone, submit.submit),
     "run": (anyone, foreground.run),
     "started": (keeper_of_job, foreground.started),
+    "beside": (keeper_of_job, foreground.beside),
     "logs": (owner_of_jobs, following.logs),
     "cancel": (owner_of_jobs, steering.cancel),
     "hold": (owner_of_jobs, steering.hold),

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from gpuvalet.daemon.coroner import Coroner
 from gpuvalet.daemon.events import Events
 from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Change, Ledger
@@ -28,6 +29,7 @@ from gpuvalet.model.run_record import RunRecord
 from gpuvalet.policy import outcome
 from gpuvalet.probe import host
 from gpuvalet.probe.identity import living
+from gpuvalet.probe.oom_kills import oom_kills
 from gpuvalet.runtime import confine, run_file, signals, tree
 from gpuvalet.store import jobs
 
@@ -49,10 +51,14 @@ class _Watch:
     terminated: bool = False
     only_leftovers: bool = False  # the command has ended, and its keeper was killed before it had ended the rest
     keeperless_since: float = math.inf
+    oom_kills_before: int = field(default_factory=oom_kills)
 
 
 class Supervisor:
-    def __init__(self, files: JobFiles, ledger: Ledger, events: Events, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, files: JobFiles, ledger: Ledger, events: Events, coroner: Coroner, clock: Callable[[], float]
+    ) -> None:
+        self._coroner = coroner
         self._files, self._ledger, self._events, self._clock = files, ledger, events, clock
         self._watches: dict[int, _Watch] = {}
         self._false_starts: Counter[int] = Counter()
@@ -76,7 +82,7 @@ class Supervisor:
         now = time.monotonic()
         endings = []
         for job in list(self._ledger.running.values()):
-            watch = self._watches.setdefault(job.id, _Watch())
+            watch = self._watches.get(job.id) or self._watches.setdefault(job.id, _Watch())
             if watch.look_at <= now:
                 watch.look_at = now + _BACK_OFF_S  # stands if what follows fails
                 with logged_failures():
@@ -125,9 +131,10 @@ class Supervisor:
             if not watched:
                 went_on = time.monotonic() > watch.keeperless_since + _OUTLIVED_S
                 out_of_ram = confine.ran_out_of_ram(job.cgroups)
-                return outcome.conclude(
+                ended = outcome.conclude(
                     job, record, self._clock(), rebooted=False, out_of_ram=out_of_ram, went_on=went_on
                 )
+                return self._coroner.examine(ended, record, watch.oom_kills_before)
         pause_s = config.sampling_interval_s
         if not self._cover(watch, watched[:_MOST_PIDFDS]):  # one has just ended, or this kernel has no pidfds
             pause_s = min(pause_s, _UNWATCHED_S) if all(map(living, watched)) else 0

@@ -8,6 +8,11 @@ from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.snapshot import Gpu, device_label
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.finding import Finding
+    from gpuvalet.model.frame import Tenant
+
 QUEUED, RUNNING, DONE, FAILED, CANCELLED = "queued", "running", "done", "failed", "cancelled"
 
 TRANSITIONS: dict[str, frozenset[str]] = {
@@ -102,6 +107,8 @@ class Job:
     exit_code: int | None = None
     peak_memory_mib: int | None = None  # on any one GPU
     mean_utilization_pct: float | None = None
+    finding: Finding | None = None  # why it failed; never in the log's own words
+    beside: tuple[Tenant, ...] = ()  # the others on its GPUs as it failed
 
     @property
     def finished(self) -> bool:

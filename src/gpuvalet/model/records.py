@@ -14,10 +14,11 @@ from gpuvalet.model.reason import Reason
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from gpuvalet.model.finding import Finding
     from gpuvalet.model.service import Service, Standing
 
 Record = dict[str, Any]
-_Value = TypeVar("_Value", Booking, Grant, Job, Overview, Reason, Request, "Service", "Standing")
+_Value = TypeVar("_Value", Booking, Grant, Job, Overview, Reason, Request, "Finding", "Service", "Standing")
 
 
 def to_record(value: _Value) -> Record:
@@ -44,6 +45,8 @@ def job_details(job: Job) -> Record:
         "keeper": job.keeper,
         "leader": job.leader,
         "cgroups": job.cgroups,
+        **({"finding": vars(job.finding)} if job.finding else {}),
+        **({"beside": job.beside} if job.beside else {}),
     }
 
 
@@ -54,6 +57,17 @@ def job_details_from(record: Mapping[str, Any]) -> Record:
         "keeper": record["keeper"] and ProcessId(*record["keeper"]),
         "leader": record["leader"] and ProcessId(*record["leader"]),
         "cgroups": tuple(record["cgroups"]),
+        **(_failure_from(record) if record.get("finding") or record.get("beside") else {"beside": ()}),
+    }
+
+
+def _failure_from(record: Mapping[str, Any]) -> Record:
+    from gpuvalet.model.finding import Finding
+    from gpuvalet.model.frame import Tenant
+
+    return {
+        "finding": _build(Finding, record["finding"]) if record.get("finding") else None,
+        "beside": tuple(Tenant._make(each[: len(Tenant._fields)]) for each in record.get("beside", ())),
     }
 
 

@@ -16,3 +16,4 @@ class RunRecord(NamedTuple):
     how: str | None = None
     ended: float | None = None
     swept: bool = False  # the keeper has seen the whole tree end
+    cause: tuple[str, str, str, str, int | None, int | None] | None = None  # one line, then a finding's fields

@@ -10,6 +10,11 @@ import time
 
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.run_record import RunRecord
+from gpuvalet.model.text import printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.finding import Finding
 
 _MAX_BYTES = 8192
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
@@ -61,6 +66,12 @@ def note_exit(fd: int, exit_code: int, how: str) -> None:
         note(fd, "exit", exit_code, how, time.time())
 
 
+def note_cause(fd: int, line: str, finding: "Finding") -> None:
+    words = map(printable, (line, finding.code, finding.evidence, finding.advice))
+    with contextlib.suppress(OSError):
+        note(fd, "cause", *words, *("" if number is None else number for number in (finding.gpu, finding.pid)))
+
+
 def note_swept(fd: int) -> None:
     with contextlib.suppress(OSError):
         note(fd, "swept")
@@ -83,6 +94,10 @@ def read(path: str) -> RunRecord | None:
                     record = record._replace(leader=ProcessId(int(pid), int(ticks), boot), cgroups=tuple(cgroups))
                 case ["exit", code, how, moment] if 0 <= int(code) <= 255 and 0 <= float(moment) < 1e11:
                     record = record._replace(exit_code=int(code), how=how, ended=float(moment))
+                case ["cause", summary, code, evidence, advice, gpu, pid]:
+                    on, by = (int(number[:9]) if number else None for number in (gpu, pid))
+                    cause = printable(summary)[:300], printable(code)[:40], evidence[:1500], advice[:600], on, by
+                    record = record._replace(cause=cause)
                 case ["swept"]:
                     record = record._replace(swept=True)
     return record

@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuvalet.model.job import Job
     from gpuvalet.model.records import Record
+    from gpuvalet.runtime.foreground import Failed
     from gpuvalet.settings.home import Home
 
 _REPEAT_S = 60  # a reason of the same kind is told again at most this often
@@ -63,11 +64,17 @@ def run(args: argparse.Namespace) -> int:
             say(line)
         return int(reply["fd"])
 
+    def explain(failed: Failed) -> None:
+        if failed.output or failed.oom_killer_struck:
+            from gpuvalet.cli.run_failed import tell_cause
+
+            tell_cause(home, job, failed)
+
     def hand_back() -> None:
         if aside := granted.get("aside"):
             _see_to_return(home, aside)
 
-    return keep_in_foreground(job, argv, granted["grace_s"], say, report_start, hand_back)
+    return keep_in_foreground(job, argv, granted["grace_s"], say, report_start, explain, hand_back)
 
 
 def _see_to_return(home: Home, aside: list[str]) -> None:

@@ -106,3 +106,9 @@ def started(call: Call) -> Record:
         return {"fd": run_file.open_for_keeper(daemon.files.run_file(job), job.uid), "shortfall": shortfall}
     except OSError as error:
         raise Failure(f"cannot keep a record of the job in {daemon.home.runs}: {error.strerror}.") from None
+
+
+def beside(call: Call) -> Record:
+    """What history knows that bears on the failure of the command."""
+    job = call.jobs[0]
+    return {"beside": call.daemon.coroner.beside(job, call.daemon.clock()), "peak_memory_mib": job.peak_memory_mib}
