@@ -47,6 +47,7 @@ FAILURES = {
         NEIGHBOUR.replace("capacity", "capacty"),
         torch("2.00 GiB", "0 bytes", "5.50 GiB", "0 bytes", other(9, "6.00 GiB") + other(8, "17.60 GiB")),
         old_torch("20.00 MiB", "10.76 GiB total capacity; 1.10 GiB already allocated; 9.00 MiB free; 40.00 MiB cached"),
+        torch("2.00 GiB", "100.00 MiB", "10.50 GiB", "0 bytes", other(8, "12.50 GiB")),
         tensorflow(2100, 2000),
         tensorflow(22300, 3000, before=REFUSED),
         REFUSED + jax(6291456),
@@ -59,6 +60,7 @@ FAILURES = {
         TOO_BIG,
         torch("40.00 GiB", *NEIGHBOUR_FIELDS[1:]),
         torch("496.00 MiB", "235.06 MiB", "22.50 GiB", "330.42 MiB", other(20398, "23.44 GiB")),  # itself
+        torch("496.00 MiB", "235.06 MiB", "18.50 GiB", "330.42 MiB", other(20398, "23.44 GiB")),
         torch(
             "1.00 GiB",
             "2.00 GiB",

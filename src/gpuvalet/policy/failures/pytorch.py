@@ -7,6 +7,7 @@ from gpuvalet.policy.failures.shortage import CONTEXT_MIB, NEIGHBOUR_MIB, Shorta
 
 # What a process has outside PyTorch's allocator: its context, NCCL's buffers, and before CUDA 11.7 every kernel.
 _MOST_OVERHEAD_MIB, _MOST_OVERHEAD_SHARE = 3072, 0.08
+_ROUNDING_MIB = 100
 _EXBIBYTE_MIB = 2.0**40
 
 
@@ -51,8 +52,13 @@ def _others(
     listed = [(pid, size) for pid, size in listed if size <= total]
     own = size_in(text, "this process has #")
     own = own if own is not None and own <= total else None
-    if own is None and reserved is not None:  # in a container, the run itself is one of those that are named
-        alike = [each for each in listed if -16 <= each[1] - reserved <= _MOST_OVERHEAD_MIB]
+    # In a container the run itself is one of those that are named: they then leave no room for its memory.
+    if (
+        own is None
+        and reserved is not None
+        and total - free - sum(size for _, size in listed) < reserved + _ROUNDING_MIB
+    ):
+        alike = [each for each in listed if each[1] > reserved - _ROUNDING_MIB]
         if itself := min(alike, key=lambda each: abs(each[1] - reserved - CONTEXT_MIB), default=None):
             listed.remove(itself)
             own = itself[1]
