@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -268,3 +269,64 @@ def test_in_shared_mode_limits_say_who_may_displace_and_only_admins_steer(make_s
     assert orders(shared) == []
     shared.gpu("run", *HIGH, "--", "true", user=allowed)
     vllm.listed("running")
+
+
+def test_workers_that_keep_a_stopped_services_memory_are_killed(one_gpu):
+    [vllm] = declare(one_gpu, Served(one_gpu, "vllm", 0, 8000, "--workers", 2, stop_timeout="0.5s"))
+    until(lambda: len(Path(f"/proc/{vllm.pid}/task/{vllm.pid}/children").read_text().split()) == 2, "its workers")
+    one_gpu.gpu("run", *HIGH, "--", *one_gpu.train("--mem", 23000, "--seconds", 0))
+    assert vllm.listed("running")["memory_mib"] == 8000
+    assert orders(one_gpu) == ["stop vllm", "start vllm"]
+
+
+def test_a_killed_one_comes_back_though_running_goes_by_a_file_that_it_left(one_gpu):
+    service = Served(one_gpu, "vllm", 0, 8000, "--ignore-term", stop_timeout="0.3s", running=["true"])
+    [vllm] = declare(one_gpu, service)
+    one_gpu.gpu("run", *HIGH, "--", "true")
+    until(lambda: vllm.is_up, "it to return")
+    one_gpu.gpu("service", "stop", "vllm")
+    assert vllm.listed()["state"] == "stopped"
+
+
+def test_a_start_that_has_daemonized_and_is_still_loading_ends_for_the_next_job(one_gpu):
+    loader = one_gpu.folder / "loader.pid"
+    start = ["sh", "-c", f"setsid sh -c 'echo $$ >{loader}; exec sleep 600' &"]
+    declare(one_gpu, Served(one_gpu, "vllm", 0, 8000, start=start, stop="kill $PID; :"))
+    one_gpu.gpu("run", *HIGH, "--", "true")
+    pid = int(until(lambda: loader.exists() and loader.read_text(), "the start"))
+    one_gpu.job(one_gpu.submit(*HIGH, "--", "sleep", 600), "running")
+    assert not is_alive(pid)
+
+
+def test_a_pidfile_that_cannot_be_trusted_is_told_of_and_the_service_is_still_moved(one_gpu):
+    [vllm] = declare(one_gpu, Served(one_gpu, "vllm", 0, 8000))
+    vllm.pidfile.chmod(0o666)
+    until(lambda: "anybody can write it" in (vllm.listed()["error"] or ""), "the remark")
+    one_gpu.gpu("run", *HIGH, "--", *one_gpu.train("--mem", 23000, "--seconds", 0))
+    vllm.listed("running")
+
+
+def test_one_that_is_not_ready_in_time_is_restarted(one_gpu):
+    [vllm] = declare(one_gpu, Served(one_gpu, "vllm", 0, 8000, ready=["false"], start_timeout="1s", retries=1))
+    one_gpu.gpu("run", *HIGH, "--", "true")
+    assert "not ready within 1s" in vllm.listed("failed")["error"]
+    assert orders(one_gpu) == ["stop vllm", "start vllm"] * 2
+
+
+def test_one_whose_gpus_are_unknown_is_not_started_into_a_job(one_gpu):
+    service = Served(one_gpu, "vllm", 0, 8000)
+    del service.keys["gpus"]
+    one_gpu.configure(service.table)
+    one_gpu.job(one_gpu.submit("--", "sleep", 600), "running")
+    assert "Give it `gpus`" in one_gpu.gpu("service", "start", "vllm", expect=1).stderr
+
+
+def test_an_idler_goes_for_a_waiting_job_when_a_service_would_then_step_aside(one_gpu):
+    idle = (
+        '[sampling]\ninterval = "0.2s"\n[idle]\nafter = "1s"\ngrace = "1s"\naction = "stop"\nonly_when_waiting = true\n'
+    )
+    [app] = declare(one_gpu, Served(one_gpu, "app", 0, 4000, "--util", 0, priority="low"), more=idle)
+    idler = one_gpu.occupy(0, "--util", 0)
+    one_gpu.job(one_gpu.submit("--", "true"), "done")
+    assert idler.poll() is not None
+    app.listed("running")

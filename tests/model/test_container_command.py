@@ -62,7 +62,8 @@ def test_with_no_grant_it_gets_no_gpu():
 
 
 @pytest.mark.parametrize(
-    "engine", ["sudo -E docker", "/usr/bin/docker -H unix:///s --debug", "env A=1 podman --root=/r"]
+    "engine",
+    ["sudo -u docker docker", "timeout 1h docker", "/usr/bin/docker -H unix:///s --debug", "env A=1 podman --root=/r"],
 )
 def test_the_engine_is_asked_later_as_it_was_at_the_start(engine):
     for verb in ("run", "container run"):
@@ -73,7 +74,7 @@ def test_a_plain_line_of_a_file_is_held_too():
     assert values(confined(["sh", "-c", "docker run --gpus all image"], JOB).argv, "--gpus") == [f'"device={UUIDS}"']
 
 
-@pytest.mark.parametrize("line", ["python docker run", "docker ps", "docker", "echo docker run --gpus all x"])
+@pytest.mark.parametrize("line", ["python docker run", "docker ps", "docker"])
 def test_other_commands_are_left_alone(line):
     assert confined(shlex.split(line), JOB) is None
     assert check(shlex.split(line)) is None
@@ -95,4 +96,5 @@ def test_what_would_escape_is_refused(line):
 
 def test_what_may_escape_is_warned_of():
     assert check(shlex.split("docker run --detach=false image -d")) is None
-    assert "only `docker run`" in check(shlex.split("docker compose up"))
+    assert "this one is not" in check(shlex.split("docker compose up"))
+    assert "this one is not" in check(shlex.split("strace docker run --gpus all image"))

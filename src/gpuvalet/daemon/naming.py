@@ -25,6 +25,6 @@ def with_services(snapshot: Snapshot, standings: Collection[Standing], steward: 
     services = [standing.service for standing in standings]
     roots = roots_of(services, snapshot, steward)
     for standing in standings:
-        if not standing.service.is_unnamed:  # a worker stays the service's when its parent has gone
+        if not standing.is_unnamed:  # a worker stays the service's when its parent has gone
             roots[standing.name].update(standing.processes)
     return name_services(snapshot, services, roots, steward)

@@ -102,7 +102,8 @@ class Reclaimer:
         holders = eligibility.holders_of(snapshot, scene)
         holders = [each for each in holders if not self.is_busy or self.endings.outcome_of(each.members[0]) is None]
         bookings = [booking for booking in ledger.bookings if booking.start <= now < booking.end]
-        demand = reclaim.Demand(self._waiting(config), list(ledger.running.values()), bookings)
+        movable = [each.name for each in standings if not each.sighting.obstacle and each.spared_until <= now]
+        demand = reclaim.Demand(self._waiting(config), list(ledger.running.values()), bookings, movable)
         steps = reclaim.decide(snapshot, holders, self._warnings, demand, config, self.watch.at)
 
         boot_id, outlook = host.boot_id(), reclaim.outlook(config.idle)

@@ -18,16 +18,17 @@ from gpuvalet.daemon.observer import Observer
 from gpuvalet.model.config import Config
 from gpuvalet.model.notice import Notice
 from gpuvalet.model.process_id import ProcessId
-from gpuvalet.model.service import DOZING, FAILED, STARTING, STOPPING, Service, Standing
+from gpuvalet.model.service import DOZING, FAILED, STARTING, STOPPING, UP, Service, Standing
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.policy import stewardship
 from gpuvalet.policy.actions import Displace, Start
-from gpuvalet.policy.holdings import Holding, holdings, keys_of
+from gpuvalet.policy.holdings import Holding, holdings, key_of, keys_of
 from gpuvalet.policy.returning import due_back
 from gpuvalet.policy.steps import Progress, Step
 from gpuvalet.probe import host
-from gpuvalet.probe.service_roots import roots_of
-from gpuvalet.runtime import signals
+from gpuvalet.probe.identity import living
+from gpuvalet.probe.service_roots import read_pidfile, roots_of
+from gpuvalet.runtime import signals, tree
 from gpuvalet.settings.home import Home
 
 
@@ -51,13 +52,8 @@ class Steward:
         *,
         shared: bool,
     ) -> None:
-        self._ledger, self._observer, self._notifier, self._events, self._clock = (
-            ledger,
-            observer,
-            notifier,
-            events,
-            clock,
-        )
+        self._ledger, self._observer, self._notifier = ledger, observer, notifier
+        self._events, self._clock = events, clock
         self._errands = Errands(home, events, shared=shared)
         self._guardian = Guardian(home)
         self._lookout = Lookout(self._errands, events)
@@ -114,7 +110,8 @@ class Steward:
             held = self.held()
             for standing in list(self._ledger.services.values()):
                 self._lookout.note(standing.name, keys_of(held[standing.name]))
-                self._advance(standing, held[standing.name])
+                if not self._check_pidfile(standing, held[standing.name]):
+                    self._advance(standing, held[standing.name])
         unattended = [each for each in self._ledger.services.values() if not self._is_under_orders(each)]
         for name, sighting in list(self._lookout.step(unattended)):
             self.take(stewardship.sighted(self._ledger.services[name], sighting, self._clock()))
@@ -143,6 +140,8 @@ class Steward:
     def take(self, step: Step) -> None:
         """Write a step down, then do what it asks for."""
         after, before = step.standing, self._ledger.services[step.standing.name]
+        if after.state == STOPPING != before.state:
+            after = replace(after, kin=tuple((process.pid, process.start_ticks) for process in self._kin(after)))
         if step.event or replace(before, needs=after.needs, processes=after.processes) != after:
             self._ledger.set_services({**self._ledger.services, after.name: after}, *filter(None, [step.event]))
         else:  # readings, which the next sample gives again
@@ -154,7 +153,8 @@ class Steward:
             errand = self._errands.send(step.order, after.service, asleep=after.asleep)
             self._orders[after.name] = _Order(errand, time.monotonic())
         if step.kills:
-            self._kill(after)
+            for process in self._kin(after):
+                signals.send(process, signal.SIGKILL)
         if after.state != before.state:
             self._events.wake_in(0)
             self._tell_of_trouble(before, after)
@@ -170,7 +170,8 @@ class Steward:
         if order := self._orders.get(standing.name):
             is_seen = order.sample is not None and self._observer.has_come(order.sample)
             report = order.errand.report if is_seen else None
-            progress = Progress(order.errand.verb, now - order.sent_at, report, now - order.done_at)
+            has_kin = any(living(ProcessId(*each, host.boot_id())) for each in standing.kin)
+            progress = Progress(order.errand.verb, now - order.sent_at, report, now - order.done_at, has_kin)
         running = [*self._ledger.running, *(job.id for job in self._observer.ended_meanwhile)]
         self.take(stewardship.advance(standing, held, progress, running, self._clock()))
 
@@ -190,14 +191,25 @@ class Steward:
             order.errand.cancel()
         self._lookout.forget(name)
 
-    def _kill(self, standing: Standing) -> None:
-        """Its main process goes too, or it might start new workers."""
-        own = [process.lineage[0] for holding in self.held()[standing.name] for process in holding.own]
-        roots = roots_of([standing.service], self._observer.snapshot or Snapshot(), self._observer.steward)[
-            standing.name
-        ]
-        for pid, ticks in (*roots, *own):
-            signals.send(ProcessId(pid, ticks, host.boot_id()), signal.SIGKILL)
+    def _check_pidfile(self, standing: Standing, held: Sequence[Holding]) -> bool:
+        """Whether that has changed how its processes are known."""
+        service = standing.service
+        if standing.state != UP or not service.pidfile or service.match or service.target:
+            return False
+        found = read_pidfile(service.pidfile)
+        step = stewardship.with_pidfile_flaw(standing, found if isinstance(found, str) else None, held)
+        self.take(step)
+        return step.standing != standing
+
+    def _kin(self, standing: Standing) -> list[ProcessId]:
+        """Its main process is among them, or that might start new workers. A job that it has started is not."""
+        if standing.is_unnamed:
+            return []
+        snapshot, name = self._observer.snapshot or Snapshot(), standing.name
+        roots = roots_of([standing.service], snapshot, self._observer.steward)[name]
+        roots |= {key_of(process) for holding in self.held()[name] for process in holding.own}
+        jobs = [process for job in self._ledger.running.values() for process in (job.keeper, job.leader) if process]
+        return tree.with_all_below({*roots, *standing.kin}, jobs)
 
     def _keep_watch(self) -> None:
         self._guardian.keep(is_needed=bool(self.away))

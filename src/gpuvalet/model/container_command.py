@@ -12,7 +12,7 @@ from gpuvalet.model.job import Grant, Job
 from gpuvalet.model.variables import JOB_ID, JOB_LABEL, JOB_MARKER
 
 _ENGINES = ("docker", "podman", "nvidia-docker")
-_PREFIXES = ("sudo", "env", "time", "nice", "nohup", "exec")
+_PREFIXES = "sudo doas env exec time timeout nice ionice chrt nohup setsid stdbuf taskset numactl".split()
 _SHELLS = ("sh", "bash", "dash", "zsh")
 # The options that take no value. Knowing them is what it takes to find where the image's name is.
 _ENGINE_SWITCHES = "-D -r --debug --noout --remote --syslog --tls --tlsverify --transient-store".split()
@@ -54,11 +54,12 @@ def check(argv: Sequence[str]) -> str | None:
             raise BadInput("with -d the job would end at once, and give up its GPUs.", advice)
         return None
     text = " ".join(argv)
-    if base_name(argv[0]) in _SHELLS and re.search(_HIDDEN_RUN, text) and "CUDA_VISIBLE_DEVICES" not in text:
+    is_hidden = re.search(_HIDDEN_RUN, text) and "CUDA_VISIBLE_DEVICES" not in text
+    if is_hidden and any(base_name(word) in _SHELLS for word in argv):
         advice = "Make `docker run` the command itself, and gpu gives it the right GPUs."
         raise BadInput("a container started by a shell would not be held to the job's GPUs.", advice)
-    if re.match(r"(sudo )?(\S*/)?(docker|podman)[ -](compose|start|exec)\b", text):
-        return "only `docker run` and `podman run` are held to a job's GPUs; this container uses those it was given"
+    if is_hidden or re.match(r"(sudo )?(\S*/)?(docker|podman)[ -](compose|start|exec)\b", text):
+        return "a container is held to a job's GPUs only if `docker run` is the command itself; this one is not"
     return None
 
 
@@ -98,9 +99,12 @@ def confined(argv: Sequence[str], job: Job) -> Container | None:
 
 def _parse(argv: Sequence[str]) -> _Run | None:
     words = _unwrapped(argv)
-    start = next((at for at, word in enumerate(words) if base_name(word) in _ENGINES), None)
-    if start is None or (start and base_name(words[0]) not in _PREFIXES):
-        return None
+    starts = [at for at, word in enumerate(words) if base_name(word) in _ENGINES]
+    is_prefixed = bool(words) and base_name(words[0]) in _PREFIXES
+    return next(filter(None, (_parse_from(words, at) for at in starts if is_prefixed or not at)), None)
+
+
+def _parse_from(words: list[str], start: int) -> _Run | None:
     at = start + 1
     while at < len(words) and words[at].startswith("-"):
         at += 1 if "=" in words[at] or words[at] in _ENGINE_SWITCHES or re.match(r"-[^-].", words[at]) else 2

@@ -105,6 +105,7 @@ def standing_from(record: Mapping[str, Any]) -> "Standing":
         sighting=Sighting(record["sighting"]["is_up"], record["sighting"]["obstacle"]),
         needs=grants_from(record["needs"]),
         processes=tuple(map(tuple, record["processes"])),
+        kin=tuple(map(tuple, record.get("kin", ()))),
         strangers=tuple(map(tuple, record["strangers"])),
         jobs=tuple(record["jobs"]),
     )

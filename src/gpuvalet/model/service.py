@@ -91,6 +91,7 @@ class Standing:
     sighting: Sighting = field(default_factory=Sighting)
     needs: tuple[Grant, ...] = ()  # the most that it has held on each GPU since it last started
     processes: tuple[tuple[int, int], ...] = ()  # (pid, start ticks) of its GPU processes when it was told to stop
+    kin: tuple[tuple[int, int], ...] = ()  # those and all below them; a forked worker can keep the memory
     strangers: tuple[tuple[int, int], ...] = ()  # those that outlived a trial stop, and so are not its own
     jobs: tuple[int, ...] = ()  # for which it stepped aside
     down_since: float | None = None
@@ -103,10 +104,15 @@ class Standing:
     spared_until: float = 0.0  # no job displaces it before then
     loading_until: float = 0.0  # its memory is held for it until then
     problem: str | None = None
+    pidfile_flaw: str | None = None  # why its pidfile is not used
 
     @property
     def name(self) -> str:
         return self.service.name
+
+    @property
+    def is_unnamed(self) -> bool:
+        return self.service.is_unnamed or self.pidfile_flaw is not None
 
     @property
     def is_returning(self) -> bool:

@@ -29,7 +29,7 @@ class _Prospect:
     def fits(self, request: Request, fixed: Sequence[Resident]) -> bool:
         if (fixed or self.has_parent) and (not request.shares or self.room.device.compute_mode == "exclusive"):
             return False
-        unseen = sum(each.standing.service.is_unnamed and not (each.used_mib or each.held_mib) for each in fixed)
+        unseen = sum(each.standing.is_unnamed and not (each.used_mib or each.held_mib) for each in fixed)
         need_mib = (self.room.need_mib(request) or 0) + sum(_least_mib(each, 1 + unseen) for each in fixed)
         return self.free_mib is None or need_mib <= self.free_mib
 

@@ -52,11 +52,15 @@ def holdings(
         for standing in sorted(standings, key=lambda each: (bool(each.sighting.obstacle), rank(each.service.priority))):
             own = tuple(process for process in holders if process.service == standing.name)
             is_suspect = _is_suspect(standing, device, standing.name in is_traced)
-            presumed = tuple(each for each in unclaimed if is_suspect and _may_be_its(standing, each, is_granted))
+            presumed = tuple(
+                each
+                for each in unclaimed
+                if (is_suspect and _may_be_its(standing, each, is_granted)) or _is_its_ghost(standing, each)
+            )
             is_leaving_it = standing.state == STOPPING and any(need.is_on(device) for need in standing.needs)
             holding = Holding(device, own, presumed, untraced_mib if is_suspect or is_leaving_it else 0)
             # Of several unnamed services the first to go gets all that is there, and the others are in the way too.
-            has_part = is_suspect and is_in_use and standing.service.is_unnamed and not _is_leaving(standing)
+            has_part = is_suspect and is_in_use and standing.is_unnamed and not _is_leaving(standing)
             if holding.processes or holding.untraced_mib or has_part or _has_claim(standing, device):
                 found[standing.name].append(holding)
             unclaimed = [process for process in unclaimed if process not in presumed]
@@ -102,8 +106,13 @@ def _is_suspect(standing: Standing, device: Gpu, is_traced: bool) -> bool:
     if standing.state == STOPPED or is_traced or not is_declared_on(standing.service, device):
         return False
     if _is_on_hold(standing):
-        return standing.service.is_unnamed or any(not ticks for _, ticks in standing.processes)
-    return bool(standing.sighting.is_up) or (standing.state == STARTING and standing.service.is_unnamed)
+        return standing.is_unnamed or any(not ticks for _, ticks in standing.processes)
+    return bool(standing.sighting.is_up) or (standing.state == STARTING and standing.is_unnamed)
+
+
+def _is_its_ghost(standing: Standing, process: Process) -> bool:
+    """The driver goes on listing a process that has ended for as long as its workers have the GPU open."""
+    return standing.state == STOPPING and process.hidden and any(pid == process.pid for pid, _ in standing.kin)
 
 
 def _may_be_its(standing: Standing, process: Process, is_granted: bool) -> bool:
@@ -114,4 +123,4 @@ def _may_be_its(standing: Standing, process: Process, is_granted: bool) -> bool:
         return False
     if process.hidden:
         return not is_granted
-    return service.is_unnamed and service.user in (None, process.user)
+    return standing.is_unnamed and service.user in (None, process.user)

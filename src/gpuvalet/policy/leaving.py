@@ -43,7 +43,7 @@ def dozing(standing: Standing, held: Sequence[Holding], progress: Progress, now:
 
 def stopping(standing: Standing, held: Sequence[Holding], progress: Progress, now: float) -> Step:
     service, report = standing.service, progress.report
-    has_own = any(holding.own for holding in held)
+    has_own = any(holding.own for holding in held) or (bool(held) and progress.has_living_kin)
     if progress.verb == KILL:
         # After a kill, a `running` command that only reads a file may never say that it is down.
         is_down = report is not None and (report.sighting.is_up is False or not service.target)
@@ -63,7 +63,7 @@ def stopping(standing: Standing, held: Sequence[Holding], progress: Progress, no
     if not is_late:
         return Step(standing)
     overdue = f"it did not stop within {format_exact_duration(service.stop_timeout_s)}"
-    if service.is_unnamed:
+    if standing.is_unnamed:
         return _stays(standing, f"{overdue}, and with no pidfile or match nothing is killed", now)
     return Step(standing, event_of(standing, "kill", overdue), KILL, kills=True)
 
@@ -86,6 +86,7 @@ def _down(standing: Standing, left: Sequence[Holding], how: str, now: float) -> 
         sighting=Sighting(is_up=bool(standing.sighting.is_up)),
         needs=needs,
         processes=(),
+        kin=(),
         strangers=tuple(sorted({*standing.strangers[-100:], *keys_of(left)} - {UNTRACED})),
         asleep=False,
         stays_down=False,

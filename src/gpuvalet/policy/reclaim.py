@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpuvalet.model.config import Config
 from gpuvalet.model.holder import JOB, KEPT, PROCESS, UNSURE, Holder, Pid, Survey
 from gpuvalet.model.idle import STOP, IdleRules
-from gpuvalet.model.job import Booking, Job
+from gpuvalet.model.job import PRIORITIES, Booking, Job
 from gpuvalet.model.snapshot import Gpu, Snapshot
 from gpuvalet.model.units import format_exact_duration
 from gpuvalet.policy import freeing, occupancy
@@ -24,6 +24,7 @@ class Demand:
     waiting: Sequence[Job] = ()  # queued jobs that nothing but room holds back
     running: Sequence[Job] = ()
     bookings: Sequence[Booking] = ()  # those in force
+    movable: Sequence[str] = ()  # the services that could step aside now
 
 
 @dataclass
@@ -84,14 +85,34 @@ def _wanted(due: Sequence[Holder], survey: Survey, demand: Demand, config: Confi
     ]
     if in_the_way:
         return list(in_the_way)
-    only_due = Survey("", survey.devices, tuple(due))
     for job in demand.waiting:
+        left, others = _after_displacement(job, survey, demand)
         target = freeing.Target(job.request.memory_mib, job.request.memory_pct)
-        usable = [device for device in survey.devices if _could_get(job, device, due, survey, demand, config)]
+        usable = [device for device in left.devices if _could_get(job, device, due, left, others, config)]
+        only_due = Survey("", left.devices, tuple(holder for holder in due if holder in left.holders))
         plans = freeing.plans_by_harm(only_due, usable, target)[: job.request.gpus]
         if len(plans) == job.request.gpus and (chosen := [holder for plan in plans for holder in plan.chosen]):
             return [(holder, f"job {job.id} waits for it") for holder in dict.fromkeys(chosen)]
     return []
+
+
+def _after_displacement(job: Job, survey: Survey, demand: Demand) -> tuple[Survey, Demand]:
+    """Without those that step aside for the job. They do so only once the idle have gone."""
+    rank = PRIORITIES.index(job.request.priority)
+    ids = {
+        each.id
+        for each in demand.running
+        if each.request.preemptible and PRIORITIES.index(each.request.priority) < rank
+    }
+    gone = [each for each in survey.holders if each.job in ids or (each.service in demand.movable and each.rank < rank)]
+    devices = tuple(
+        replace(device, memory_free_mib=freeing.free_after(device, gone))
+        if any(each.is_on(device) for each in gone)
+        else device
+        for device in survey.devices
+    )
+    left = Survey("", devices, tuple(holder for holder in survey.holders if holder not in gone))
+    return left, replace(demand, running=[each for each in demand.running if each.id not in ids])
 
 
 def _could_get(job: Job, device: Gpu, due: Sequence[Holder], survey: Survey, demand: Demand, config: Config) -> bool:

@@ -47,7 +47,7 @@ def kept_away_by(standing: Standing, running: Collection[Job]) -> list[int]:
 
 def _is_held_with(standing: Standing, other: Standing) -> bool:
     """Two unnamed services on one GPU cannot be told apart, so the memory of both is held in the name of one."""
-    if not (standing.service.is_unnamed and other.service.is_unnamed and other.is_returning):
+    if not (standing.is_unnamed and other.is_unnamed and other.is_returning):
         return False
     return any(not need.memory_mib and any(map(need.is_on, other.needs)) for need in standing.needs)
 

@@ -15,6 +15,7 @@ class Progress:
     age_s: float
     report: Report | None = None
     done_for_s: float = 0.0
+    has_living_kin: bool = False
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,13 @@ def sighted(standing: Standing, sighting: Sighting, now: float) -> Step:
     return Step(standing)
 
 
+def with_pidfile_flaw(standing: Standing, flaw: str | None, held: Sequence[Holding]) -> Step:
+    """While its pidfile cannot be used it counts as unnamed. What was presumed meanwhile must not become its own."""
+    is_flawed = flaw and standing.sighting.is_up and not any(holding.own for holding in held)
+    flaw = flaw if is_flawed else None
+    return Step(standing if flaw == standing.pidfile_flaw else replace(standing, pidfile_flaw=flaw, processes=()))
+
+
 # What a plan or a person asks for
 
 

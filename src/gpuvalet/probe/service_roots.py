@@ -1,5 +1,6 @@
 """The processes that a service's `pidfile` or `match` names."""
 
+import errno
 import os
 import stat
 import time
@@ -19,8 +20,8 @@ def roots_of(services: Sequence[Service], snapshot: Snapshot, steward: str) -> d
     """(pid, start ticks) by service. All below a root is that service's too. `steward` runs the daemon."""
     roots: dict[str, set[tuple[int, int]]] = {service.name: set() for service in services}
     for service in services:
-        if service.pidfile:
-            roots[service.name].update(_from_pidfile(service.pidfile))
+        if service.pidfile and not isinstance(root := read_pidfile(service.pidfile), str):
+            roots[service.name].add(root)
         if service.match:
             for gpu in snapshot.gpus:
                 if not service.gpus or any(
@@ -32,7 +33,8 @@ def roots_of(services: Sequence[Service], snapshot: Snapshot, steward: str) -> d
     return roots
 
 
-def _from_pidfile(path: str) -> Iterator[tuple[int, int]]:
+def read_pidfile(path: str) -> tuple[int, int] | str:
+    """The process that it names, or else why it is not used."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_NOFOLLOW)
         try:
@@ -40,15 +42,30 @@ def _from_pidfile(path: str) -> Iterator[tuple[int, int]]:
             words = os.read(fd, 64).split() if stat.S_ISREG(facts.st_mode) else []
         finally:
             os.close(fd)
-    except OSError:
-        return
+    except OSError as error:
+        return "it is a link" if error.errno == errno.ELOOP else f"it cannot be read ({error.strerror})"
     pid = int(words[0]) if words and words[0].isdigit() else 0
-    if pid <= 1 or facts.st_mode & stat.S_IWOTH or not (process := procfs.stat(pid)):
-        return
-    began = time.time() - host.uptime_s() + process.start_ticks / procfs.TICKS_PER_S
-    # A file left by an earlier run may name a stranger by now, and whoever writes it may name only their own.
-    if began <= facts.st_mtime + _CLOCK_SLACK_S and facts.st_uid in (0, procfs.uid(pid)):
-        yield pid, process.start_ticks
+    if facts.st_mode & stat.S_IWOTH:
+        return "anybody can write it"
+    if pid <= 1 or not (process := procfs.stat(pid)) or process.has_ended:
+        return "it names no running process"
+    if time.time() - host.uptime_s() + process.start_ticks / procfs.TICKS_PER_S > facts.st_mtime + _CLOCK_SLACK_S:
+        return "it is older than the process that it names"
+    if facts.st_uid not in (0, procfs.uid(pid)):
+        return "it names another user's process"
+    return pid, process.start_ticks
+
+
+def has_named_process(service: Service) -> bool:
+    """On a GPU or not. This reads every command line, and so may block."""
+    if service.pidfile and not isinstance(read_pidfile(service.pidfile), str):
+        return True
+    lines = (procfs.argv(each.pid) for each in procfs.every_process() if each.state != "D")
+    return any(service.match in " ".join(argv) and not _is_script(argv) for argv in lines) if service.match else False
+
+
+def _is_script(argv: Sequence[str]) -> bool:
+    return any(word in ("-c", "-lc", "-ec") for word in argv[1:3])
 
 
 def _matched(service: Service, process: Process, steward: str) -> Iterator[tuple[int, int]]:
@@ -62,7 +79,6 @@ def _matched(service: Service, process: Process, steward: str) -> Iterator[tuple
         if not member or member.start_ticks != ticks or member.name.partition(":")[0].partition("-")[0] in _HOSTS:
             return
         argv = list(process.argv) if pid == process.pid else [] if member.state == "D" else procfs.argv(pid)
-        is_script = pid != process.pid and any(word in ("-c", "-lc", "-ec") for word in argv[1:3])
-        if not is_script and (service.match or "") in " ".join(argv):
+        if (pid == process.pid or not _is_script(argv)) and (service.match or "") in " ".join(argv):
             yield pid, ticks
             return

@@ -27,6 +27,13 @@ def descendants(root: int, spared: Collection[ProcessId] = ()) -> list[procfs.St
     ]
 
 
+def with_all_below(roots: Collection[tuple[int, int]], spared: Collection[ProcessId] = ()) -> list[ProcessId]:
+    """`roots` are (pid, start ticks). The spared ones, and all below those, are left out."""
+    everyone = [stat for stat in procfs.every_process() if identity_of(stat) not in spared and not _is_ours(stat)]
+    found = _with_descendants([stat for stat in everyone if (stat.pid, stat.start_ticks) in roots], everyone)
+    return [identity_of(stat) for stat in found if not stat.has_ended]
+
+
 def lineage(process: ProcessId) -> Iterator[ProcessId]:
     """The process, its parent, and so on up."""
     pid = process.pid

@@ -16,7 +16,7 @@ SELECT * FROM (
             ELSE action END AS verb,
         reason, actor, job,
         coalesce(target, 'job ' || job || coalesce(' (' || coalesce(name, substr(summary, 1, 60)) || ')', '')) AS what,
-        coalesce(owner, uid) AS whose, outcome
+        coalesce(owner, CASE WHEN target IS NULL THEN uid END) AS whose, outcome
     FROM events LEFT JOIN jobs ON jobs.id = job LEFT JOIN submissions ON submissions.id = submission
     WHERE events.id BETWEEN :low AND :high
 )

@@ -26,4 +26,4 @@ def as_facts(standings: Iterable[Standing], boot_id: str) -> Record:
 def _after_reboot(standing: Standing) -> Standing:
     """Its PIDs name other processes now, and its starts may have failed only because the machine was going down."""
     state = ASIDE if standing.state == FAILED else standing.state
-    return replace(standing, state=state, processes=(), strangers=(), failures=0)
+    return replace(standing, state=state, processes=(), kin=(), strangers=(), failures=0)

@@ -65,7 +65,7 @@ def standing_fields(standing: Standing) -> dict[str, object]:
         "jobs": standing.jobs,
         "since": iso(standing.since or None),
         "next_start": iso(standing.due),
-        "error": standing.problem or standing.sighting.obstacle,
+        "error": standing.problem or standing.sighting.obstacle or _of_pidfile(standing),
     }
 
 
@@ -123,4 +123,9 @@ def _remark(standing: Standing) -> str | None:
     if standing.sighting.obstacle:
         return f"it cannot be moved aside: {standing.sighting.obstacle}"
     spared = standing.spared_until and f"no job moves it before {clock(standing.spared_until)}"
-    return "; ".join(text for text in (standing.problem, spared) if text)
+    return "; ".join(text for text in (standing.problem, _of_pidfile(standing), spared) if text)
+
+
+def _of_pidfile(standing: Standing) -> str | None:
+    is_told = standing.pidfile_flaw and standing.state == UP
+    return f"its pidfile is not used, since {standing.pidfile_flaw}" if is_told else None

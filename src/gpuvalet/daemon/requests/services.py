@@ -79,6 +79,11 @@ def start(call: Call) -> Replies:
     results = {each.name: "is already running" for each in standings if each.state == UP}
     if unreachable := next((each for each in standings if each.sighting.is_up is None and not each.is_away), None):
         raise Failure(f"{unreachable.name} cannot be started: {unreachable.sighting.obstacle}.")
+    whole = next((job for job in ledger.running.values() if job.grants and job.grants[0].memory_mib is None), None)
+    for standing in standings:
+        if whole and standing.state != UP and not (standing.needs or standing.service.gpus):
+            cause = f"it is not known which GPU {standing.name} uses, and job {whole.id} has one to itself."
+            raise Failure(cause, "Give it `gpus` in the configuration.")
     if call.get("dry_run", False):
         return {"results": {each.name: results.get(each.name, "would be started") for each in standings}}
     devices = daemon.observer.snapshot.devices if daemon.observer.snapshot else []

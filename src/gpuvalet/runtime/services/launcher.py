@@ -1,13 +1,14 @@
 """Run a `start` command, which may return at once or be the server itself."""
 
-import contextlib
 import os
 import signal
 import time
 
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.service import Service
-from gpuvalet.probe.identity import identify_own, living
+from gpuvalet.probe import host
+from gpuvalet.probe.identity import identify_own, identity_of, living
+from gpuvalet.runtime import signals, tree
 from gpuvalet.runtime.services.files import ServiceFiles
 from gpuvalet.runtime.services.runner import Runner, end_of
 from gpuvalet.runtime.services.trouble import failed, last_line
@@ -25,8 +26,17 @@ class Launch:
         self._log_start = os.fstat(self._log).st_size
         _adopt_orphans()
         self._process = runner.spawn(service.start, self._log, self._log)
-        note = {"errand": identify_own(os.getpid()), "command": identify_own(self._process.pid)}
-        files.note(_TOPIC, note | {"until": time.monotonic() + service.start_timeout_s})
+        self._files, self._errand = files, identify_own(os.getpid())
+        self._note = {"errand": self._errand, "until": time.monotonic() + service.start_timeout_s}
+        self._noted = [identify_own(self._process.pid)]
+        files.note(_TOPIC, self._note | {"processes": self._noted})
+
+    def note_processes(self) -> None:
+        """One that has daemonized can be found only for as long as this errand, which adopted it, lives."""
+        found = [identity_of(stat) for stat in tree.descendants(self._errand.pid) if stat.parent == self._errand.pid]
+        if not set(found) <= set(self._noted) and self._files.recall(_TOPIC):
+            self._noted = found
+            self._files.note(_TOPIC, self._note | {"processes": found})
 
     def has_processes(self) -> bool:
         """Whether the command, or anything that it started, still runs. Raises Trouble if it failed."""
@@ -60,7 +70,7 @@ def is_under_way(files: ServiceFiles) -> bool:
     return bool(
         note
         and time.monotonic() < note["until"]
-        and any(living(ProcessId(*note[who])) for who in ("errand", "command"))
+        and any(living(ProcessId(*each)) for each in (note["errand"], *note["processes"]))
     )
 
 
@@ -71,8 +81,8 @@ def has_arrived(files: ServiceFiles) -> None:
 def call_off(files: ServiceFiles) -> bool:
     """End a `start` that has not brought the service up, lest it do so later. Returns whether there was one."""
     note = files.recall(_TOPIC)
-    if note and living(command := ProcessId(*note["command"])):
-        with contextlib.suppress(OSError):
-            os.killpg(command.pid, signal.SIGKILL)  # it leads its group, whose number is not reused while it lives
+    roots = [(pid, ticks) for pid, ticks, boot_id in (note["processes"] if note else ()) if boot_id == host.boot_id()]
+    for process in tree.with_all_below(roots) if roots else ():
+        signals.send(process, signal.SIGKILL)
     files.forget(_TOPIC)
     return bool(note)

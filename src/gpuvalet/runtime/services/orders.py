@@ -23,6 +23,7 @@ from gpuvalet.model.service import (
     Sighting,
 )
 from gpuvalet.model.units import format_exact_duration
+from gpuvalet.probe.service_roots import has_named_process
 from gpuvalet.runtime.services import compose, engine, launcher
 from gpuvalet.runtime.services.files import ServiceFiles
 from gpuvalet.runtime.services.manager import Manager
@@ -31,6 +32,7 @@ from gpuvalet.runtime.services.runner import ASK_S, Runner, end_of, wait
 from gpuvalet.runtime.services.systemd import Unit
 from gpuvalet.runtime.services.trouble import Trouble, failed
 
+_KILLED, _UNREADY = "killed", "unready"  # notes for the next start
 _KILL_S = 5.0
 _MANAGER_S = 45.0
 _APPEAR_S = 20.0  # after a start that left no process behind, for the service to be seen up
@@ -70,7 +72,8 @@ class Orders:
         outcome = self._runner.run(self._service.running)
         if outcome.code < 0:
             outcome.checked()
-        return outcome.code == 0
+        # A kill leaves a flag file behind, and `running` may go by that.
+        return outcome.code == 0 and (not self._files.recall(_KILLED) or has_named_process(self._service))
 
     def _obstacle(self) -> str | None:
         """Call when the service has just been seen up."""
@@ -119,6 +122,8 @@ class Orders:
             raise Trouble(f"it did not stop within {format_exact_duration(timeout_s)}, so its engine killed it")
 
     def _kill(self) -> None:
+        if not self._manager and not self._service.is_unnamed:
+            self._files.note(_KILLED, True)
         if self._manager:
             if self._manager.is_up():
                 self._refuse_if_unsafe()
@@ -147,9 +152,16 @@ class Orders:
                     self._wake()
                 except Trouble as sleepy:
                     self._force_down(sleepy)
+            elif self._files.recall(_UNREADY) and self._is_up() and self._what_it_lacks(_STAY_S, ASK_S):
+                self._force_down(Trouble("it is not ready"))
+            self._files.forget(_UNREADY)
             deadline = time.monotonic() + self._service.start_timeout_s
             launch = self._set_going()
-        self._await_ready(launch, deadline)
+        try:
+            self._await_ready(launch, deadline)
+        finally:
+            if launch:
+                launch.note_processes()
 
     def _await_manager(self) -> None:
         """At boot a user's daemon cannot be ordered after the system's engine, nor root's after a user's manager."""
@@ -193,6 +205,8 @@ class Orders:
         for now in _moments(deadline):
             if launch and launch.has_processes():
                 hoped_at = now
+                if up_since is None:
+                    launch.note_processes()
             try:
                 is_up = self._is_up()
             except Trouble as trouble:  # an engine may be slow to answer while the service loads
@@ -202,6 +216,7 @@ class Orders:
                 if up_since is None:
                     up_since = now
                     launcher.has_arrived(self._files)
+                    self._files.forget(_KILLED)
                 if not (lack := self._what_it_lacks(now - up_since, deadline - now)):
                     return
             elif up_since is not None or now > hoped_at + self._patience_s(launch):
@@ -209,6 +224,7 @@ class Orders:
                     launch.has_processes()  # its exit code says more
                 how = "it did not come up" if up_since is None else "it went down again while starting"
                 raise Trouble(how + self._last_words(launch))
+        self._files.note(_UNREADY, True)
         raise Trouble(f"it was not ready within {format_exact_duration(self._service.start_timeout_s)}: {lack}")
 
     def _patience_s(self, launch: launcher.Launch | None) -> float:
