@@ -247,3 +247,11 @@ def test_progress_is_for_a_terminal_and_a_bad_path_is_wrong_usage(machine):
     assert "folders;" in pexpect.run(f"{machine.command} disk {machine.cwd}", env=machine.env).decode()
     assert machine.gpu("disk", machine.cwd).stderr == ""
     assert "No such file" in machine.gpu("disk", "nowhere", expect=2).stderr
+
+
+def test_a_user_gets_the_rest_when_a_folder_is_closed(make_machine, root_copy, users):
+    machine = make_machine(gpu=root_copy / "bin/gpu")
+    put(machine.cwd / "closed/secret", 2).parent.chmod(0o700)
+    put(machine.cwd / "open/file", 1)
+    found = json.loads(machine.gpu("disk", "--json", ".", user=users[0]).stdout)
+    assert found["unreadable"] == 1 and MIB < found["total_bytes"] < 2 * MIB

@@ -158,3 +158,11 @@ def test_the_active_python_is_the_shells(tmp_path, monkeypatch):
 
     assert (active("system"), active("none"), active("system", VIRTUAL_ENV="venv")) == ("system", None, "venv")
     assert active("conda", VIRTUAL_ENV="venv", CONDA_PREFIX="conda") == "conda"
+
+
+def test_a_user_of_a_shared_machine_is_told_when_its_daemon_is_down(make_shared, users):
+    machine = make_shared()
+    options = {"user": users[0], "env": {"PATH": "/nowhere"}}
+    assert "in shared mode" in machine.gpu("doctor", **options).stdout
+    machine.kill_daemon()
+    assert "sudo gpu daemon start" in machine.gpu("doctor", expect=1, **options).stdout

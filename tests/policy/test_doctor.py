@@ -171,3 +171,8 @@ def test_an_environment_with_no_pip_gets_uvs_command():
     python = Python("/env/python", "3.12", frameworks=(Framework("jax", build="cpu"),), has_pip=False)
     *_, check = frameworks.checks(python, box(), None)
     assert check.command == "uv pip install --upgrade 'jax[cuda12]' --python /env/python"
+
+
+def test_no_install_is_advised_where_no_build_fits_the_driver():
+    check = judged(Framework("jax", build="cuda", cuda=(12,), gpus=0), on=box(driver=(11, 4)))
+    assert (check.status, check.command) == ("failure", None)

@@ -15,6 +15,7 @@ from gpuvalet.probe import bounded
 
 _MARK = "gpuvalet-facts:"
 _SCRIPT = os.path.join(os.path.dirname(__file__), "python_child.py")
+_LOG_PREFIX = r"^.*?\.(?:cc|h):\d+\] "
 _TROUBLE = r"(?im)^.*(?:error|could not|cannot|unable to|failed|not compatible).*$"
 
 
@@ -64,7 +65,7 @@ def _facts(outcome: bounded.Outcome, timeout_s: float) -> dict[str, Any]:
     code = outcome.exit_code
     if "is_complete" in facts:
         complaints = re.findall(_TROUBLE, outcome.err[-20_000:])
-        facts["remark"] = facts.get("remark") or (complaints[-1] if complaints else None)
+        facts["remark"] = facts.get("remark") or (re.sub(_LOG_PREFIX, "", complaints[-1]) if complaints else None)
     elif code is None:
         facts |= {"error": f"no answer within {timeout_s:g} s", "is_late": True}
     else:

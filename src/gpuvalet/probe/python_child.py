@@ -54,7 +54,7 @@ def torch(module: "Any", tell: "Tell", may_look: bool) -> None:
     cuda = module.version.cuda
     tell(build="cuda" if cuda else "rocm" if getattr(module.version, "hip", None) else "cpu", cuda=cuda)
     if cuda:
-        # The public get_arch_list is empty when no GPU is usable, which is when it is wanted.
+        # In older releases get_arch_list is empty when no GPU is usable, which is when it is wanted.
         flags = getattr(getattr(module, "_C", None), "_cuda_getArchFlags", None)
         tell(architectures=(flags() or "").split() if flags else [])
     if cuda and may_look:
@@ -87,7 +87,9 @@ def tensorflow(module: "Any", tell: "Tell", may_look: bool) -> None:
     names = list(facts.get("cuda_compute_capabilities") or ())
     names += [name.replace("compute_", "sm_") for name in names if "compute_" in name]  # which here stands for both
     build = "cuda" if is_cuda else "rocm" if facts.get("is_rocm_build") else "cpu"
-    tell(build=build, cuda=facts.get("cuda_version"), architectures=names)
+    tell(build=build, architectures=names)
+    if is_cuda:
+        tell(cuda=facts.get("cuda_version") or _cuda_required_by("tensorflow"))
     if is_cuda and may_look:
         config = module.config if hasattr(module.config, "list_physical_devices") else module.config.experimental
         tell(gpus=len(config.list_physical_devices("GPU")))
@@ -133,6 +135,15 @@ def onnxruntime(module: "Any", tell: "Tell", may_look: bool) -> None:
     tell(build="cuda" if is_cuda else "cpu", cuda=getattr(module, "cuda_version", None) if is_cuda else None)
     if is_cuda and may_look:
         tell(gpus=_cuda_count())  # it has no count of its own
+
+
+def _cuda_required_by(distribution: str) -> "str | None":
+    try:
+        wanted = " ".join(importlib.import_module("importlib.metadata").requires(distribution) or ())
+    except ImportError:  # also for a package that is not found
+        return None
+    majors = set(re.findall(r"nvidia-cudnn-cu(\d+)", wanted))
+    return majors.pop() if len(majors) == 1 else None
 
 
 def _has(name: str) -> bool:

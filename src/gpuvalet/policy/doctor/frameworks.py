@@ -109,8 +109,10 @@ def _old_driver(each: Framework, scene: _Scene) -> Check | None:
         return None
     seen = f"{_title(each)} is too new for driver {scene.snapshot.driver}, which stops at CUDA {dotted(scene.driver)}."
     first = cuda.FIRST_DRIVERS.get(each.cuda[0])
-    fix = f"Upgrade the driver{f' to {first} or later' if first else ''}, or install a build for this one:"
-    return Check(each.module, FAILURE, seen, fix, _install(each, scene))
+    fix = f"Upgrade the driver{f' to {first} or later' if first else ''}"
+    if scene.driver[0] < (11 if each.module in ("torch", "cupy") else 12):  # pip would fetch the same again
+        return Check(each.module, FAILURE, seen, f"{fix}.")
+    return Check(each.module, FAILURE, seen, f"{fix}, or install a build for this one:", _install(each, scene))
 
 
 def _wrong_cards(each: Framework, scene: _Scene) -> Check | None:

@@ -86,7 +86,7 @@ def _memory_trouble(gpu: Gpu) -> Check | None:
         seen = f"{gpu.label} has had {plural(health.ecc_uncorrected, 'uncorrected ECC error')} since the driver loaded."
         return Check("ecc", FAILURE, seen, "Stop what uses it and reset it; replace it if they return:", reset)
     if health.repair_is_pending:
-        seen = f"{gpu.label} has bad memory that stays in use until a reset."
+        seen = f"{gpu.label} has bad memory that waits for a reset to be replaced."
         return Check("ecc", WARNING, seen, "Stop what uses it and reset it:", reset)
     if health.repair_has_failed is None and (health.repaired or 0) >= _MANY_RETIRED:
         return Check("ecc", WARNING, f"{gpu.label} has retired {health.repaired} pages, nearly all it can.", replace)
