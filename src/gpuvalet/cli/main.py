@@ -35,6 +35,8 @@ COMMANDS = {
     "free": "take memory back from a GPU, with the least harm",
     "kill": "end processes that hold GPU memory",
     "keep": "protect an idle process or job from being stopped",
+    "report": "who used what over a time, and how much was wasted",
+    "web": "serve metrics for Prometheus",
     "events": "what was done, by whom, and why",
     "notify": "choose where your own notifications go",
     "pause": "start no more jobs",

@@ -22,6 +22,7 @@ class Config:
 
     shared: bool = False
     admins: tuple[str, ...] = ()
+    privacy: str = "none"  # what non-admins do not see of others: none, commands or users
     default_memory: tuple[int | None, float | None] = (None, None)  # MiB or percent
     default_priority: str = "normal"
     default_estimate_s: float = 3600.0

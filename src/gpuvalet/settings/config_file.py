@@ -23,6 +23,7 @@ from gpuvalet.settings.values import (
     read_gpus,
     read_names,
     read_priority,
+    read_privacy,
     read_text,
     read_warn_or_stop,
 )
@@ -35,6 +36,7 @@ _NAMED_TABLES = ("limits", "services")
 KEYS: dict[tuple[str, ...], Key] = {
     ("shared",): ("shared", read_flag),
     ("admins",): ("admins", read_names),
+    ("privacy",): ("privacy", read_privacy),
     ("defaults", "mem"): ("default_memory", lambda value: parse_memory(read_text(value))),
     ("defaults", "priority"): ("default_priority", read_priority),
     ("defaults", "estimate"): ("default_estimate_s", read_duration(1, CENTURY_S)),

@@ -12,6 +12,7 @@ def as_tables(config: Config) -> dict[str, Any]:
     return {
         "shared": config.shared,
         "admins": list(config.admins),
+        "privacy": config.privacy,
         "defaults": {
             "priority": config.default_priority,
             "mem": show_size(memory_mib) if memory_mib else memory_pct and f"{memory_pct:g}%",

@@ -65,6 +65,12 @@ def read_warn_or_stop(value: object) -> bool:
     return read_text(value).lower() == "stop"
 
 
+def read_privacy(value: object) -> str:
+    if read_text(value).lower() not in ("none", "commands", "users"):
+        raise BadInput(f"{value!r} is not a level of privacy.", "Give none, commands or users.")
+    return read_text(value).lower()
+
+
 def read_folders(value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(
         isinstance(path, str) and path.startswith("/") and "\0" not in path for path in value
