@@ -17,6 +17,7 @@ from gpuvalet.daemon.requests import (
     services,
     steering,
     submit,
+    usage,
     why,
 )
 from gpuvalet.daemon.requests.call import Call
@@ -91,6 +92,9 @@ REQUESTS: dict[str, tuple[Callable[[Call], Iterator[Record] | None], Callable[[C
     "why_job": (anyone, why.job),
     "events": (anyone, audit.list_events),
     "notify": (anyone, audit.own_notifications),
+    "report": (anyone, usage.report),
+    "samples": (anyone, usage.samples),
+    "erase": (admin, usage.erase),
     "holders": (anyone, reclaim.holders),
     "end": (reclaim.owner_of_processes, reclaim.end),
     "keep": (reclaim.owner_of_kept, reclaim.keep),

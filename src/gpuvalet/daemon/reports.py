@@ -1,0 +1,57 @@
+"""The client's side of the history: reports, raw samples, and erasing a person."""
+
+from collections.abc import Iterator
+
+from gpuvalet.daemon.client import follow
+from gpuvalet.model.records import Record
+from gpuvalet.model.report import Report, report_from
+from gpuvalet.settings.home import Home
+
+SAMPLE_COLUMNS = (
+    "time",
+    "span_s",
+    "gpu",
+    "uuid",
+    "utilization_pct",
+    "memory_used_mib",
+    "memory_total_mib",
+    "temperature_c",
+    "power_w",
+    "pid",
+    "user",
+    "command",
+    "container",
+    "notebook",
+    "job",
+    "service",
+    "process_memory_mib",
+    "process_utilization_pct",
+    "held_s",
+    "used_s",
+    "idle_s",
+)
+_TIMEOUT_S = 120
+
+
+def of_period(home: Home, since: float, until: float, user: str | None = None) -> Report:
+    return report_from(_last(home, {"op": "report", "since": since, "until": until, "user": user})["report"])
+
+
+def of_job(home: Home, target: str) -> Report:
+    return report_from(_last(home, {"op": "report", "job": target})["report"])
+
+
+def samples(home: Home, since: float, until: float, job: str | None = None) -> Iterator[dict[str, object]]:
+    """A row for each process on each GPU and one for a GPU with none, oldest first, as finely as they are kept."""
+    for reply in follow(home, {"op": "samples", "since": since, "until": until, "job": job}, timeout_s=_TIMEOUT_S):
+        yield from reply.get("samples", ())
+
+
+def erase(home: Home, user: str, *, dry_run: bool) -> dict[str, int]:
+    """How much was erased, or would be, by kind."""
+    return dict(_last(home, {"op": "erase", "user": user, "dry_run": dry_run})["erased"])
+
+
+def _last(home: Home, request: Record) -> Record:
+    *_, last = follow(home, request, timeout_s=_TIMEOUT_S)
+    return last
