@@ -1,0 +1,1 @@
+"""Add up the samples in logs of nvidia-smi to a report, in memory that does not grow with them."""

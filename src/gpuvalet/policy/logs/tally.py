@@ -1,0 +1,172 @@
+"""What one GPU's samples add up to."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import compress, pairwise
+from operator import mul
+
+from gpuvalet.model.report import MOST_POINTS, GpuUsage, Waste
+from gpuvalet.model.series import Series
+from gpuvalet.policy.logs.curve import QUARTER_S, Curve, Step, known_sum, mean, peak
+from gpuvalet.policy.logs.pacing import Pace
+
+HELD_MIB = 256  # an empty card shows a few MiB, and the smallest CUDA context takes about 300
+MOST_WASTES = 10
+HOURS_A_WEEK = 168
+
+_LEAST_WASTE_S = 60
+_STRETCH = re.compile(b"\x01+")
+
+
+class Week:
+    """Utilisation by the hour of the week, over all GPUs."""
+
+    def __init__(self, hour_of: Callable[[float], int]) -> None:
+        self._hour_of = hour_of
+        self._sums, self._counts = [0.0] * HOURS_A_WEEK, [0] * HOURS_A_WEEK
+
+    def add(self, step: Step) -> None:
+        hour = self._hour_of(step.first)
+        self._sums[hour] += step.utilization_sum
+        self._counts[hour] += step.utilization_count
+
+    def means(self) -> tuple[float | None, ...]:
+        return tuple(map(mean, self._sums, self._counts)) if any(self._counts) else ()
+
+
+class Tally:
+    def __init__(self, week: Week) -> None:
+        self.dated, self.counted = Curve(), Curve()  # by time, and by the sample's number where there is none
+        self.breaks = 0
+        self._week = week
+        self._known = GpuUsage(None)
+        self._wastes: list[Waste] = []
+        self._stretch: Waste | None = None  # of idleness, up to the last sample
+        self._seconds: dict[str, float] = {}
+        self._joules: float | None = None
+        self.begin_file()
+
+    def begin_file(self) -> None:
+        self._paces: dict[bool, Pace] = {}
+
+    def add(self, series: Series) -> None:
+        known = self._known
+        self._known = replace(
+            known,
+            index=series.index,
+            uuid=known.uuid or series.uuid,
+            name=known.name or series.name,
+            memory_total_mib=known.memory_total_mib or series.memory_total_mib,
+            samples=known.samples + len(series),
+        )
+        if series.times is not None:
+            self.breaks -= series.is_dated and True not in self._paces  # the beginning is none
+            spans, breaks = self._paces.setdefault(series.is_dated, Pace()).spans(series.times)
+            self._add_hours(series, spans, breaks)
+            if series.is_dated:
+                self.breaks += len(breaks)
+                for start, end in pairwise(sorted({0, *breaks, len(series)})):
+                    self._draw(self.dated, series, series.times, spans, start, end)
+                return
+        numbers = range(known.samples, known.samples + len(series))
+        self._draw(self.counted, series, numbers, [1] * len(series), 0, len(series))
+
+    def usage(self, is_dated: bool) -> GpuUsage:
+        steps = [*self.dated.steps.values(), *self.counted.steps.values()]
+        memory_mib = peak([None, *(step.memory_mib for step in steps)])
+        is_timed = bool(self._seconds.get("watched"))
+        hours = {kind: seconds / 3600 for kind, seconds in self._seconds.items() if is_timed}
+        return replace(
+            self._known,
+            mean_utilization_pct=mean(
+                sum(step.utilization_sum for step in steps), sum(step.utilization_count for step in steps)
+            ),
+            max_memory_used_mib=None if memory_mib is None else round(memory_mib),
+            max_temperature_c=peak([None, *(step.temperature_c for step in steps)]),
+            watched_hours=hours.get("watched"),
+            held_hours=hours.get("held"),
+            used_hours=hours.get("used"),
+            idle_hours=hours.get("idle"),
+            energy_kwh=self._joules / 3.6e6 if is_timed and self._joules is not None else None,
+            points=(self.dated if is_dated else self.counted).points(slack=is_dated),
+        )
+
+    def wastes(self) -> list[Waste]:
+        self._end_stretch()
+        return self._wastes
+
+    def _draw(
+        self, curve: Curve, series: Series, times: Sequence[float], spans: Sequence[float], start: int, end: int
+    ) -> None:
+        """The times from `start` to `end` do not go back."""
+        curve.coarsen((times[end - 1] - times[start]) / MOST_POINTS)
+        while start < end:
+            length = min(curve.step_s, QUARTER_S) if curve is self.dated else curve.step_s
+            stop = bisect_left(times, (times[start] // length + 1) * length, start + 1, end)
+            step = Step(
+                times[start],
+                times[stop - 1],
+                spans[stop - 1],
+                *known_sum(series.utilization_pct[start:stop]),
+                *known_sum(series.power_w[start:stop]),
+                peak(series.memory_used_mib[start:stop]),
+                peak(series.temperature_c[start:stop]),
+            )
+            if curve is self.dated:
+                self._week.add(step)
+            curve.add(step)
+            start = stop
+
+    def _add_hours(self, series: Series, spans: Sequence[float], breaks: Sequence[int]) -> None:
+        loads, memories, powers = series.utilization_pct, series.memory_used_mib, series.power_w
+        has_load, has_memory, has_power = (any(each is not None for each in one) for one in (loads, memories, powers))
+        seconds = {"watched": sum(spans)}
+        if has_load:
+            seconds["used"] = sum(compress(spans, loads))
+        if has_memory:
+            resting = bytes([not load and (mib or 0) > HELD_MIB for load, mib in zip(loads, memories, strict=True)])
+            seconds["held"] = seconds.get("used", 0) + sum(compress(spans, resting))
+            if has_load:
+                if known_sum(loads)[1] < len(loads):
+                    resting = bytes([rests and load is not None for rests, load in zip(resting, loads, strict=True)])
+                seconds["idle"] = sum(compress(spans, resting))
+                self._add_stretches(series, spans, resting, breaks)
+        if "idle" not in seconds:
+            self._end_stretch()
+        for kind, more in seconds.items():
+            self._seconds[kind] = self._seconds.get(kind, 0) + more
+        if has_power:
+            self._joules = (self._joules or 0) + sum(map(mul, filter(None, powers), compress(spans, powers)))
+
+    def _add_stretches(self, series: Series, spans: Sequence[float], idle: bytes, breaks: Sequence[int]) -> None:
+        if not idle[0] or 0 in breaks[:1]:
+            self._end_stretch()
+        times = series.times if series.is_dated else None
+        for first, last in pairwise(sorted({0, *breaks, len(idle)})):
+            for match in _STRETCH.finditer(idle, first, last):
+                start, end = match.span()
+                seconds = sum(spans[start:end])
+                if seconds < _LEAST_WASTE_S and start > 0 and end < len(idle):
+                    continue
+                before = self._stretch or Waste(0, (series.index,), start=times[start] if times else None)
+                self._stretch = replace(
+                    before,
+                    idle_gpu_hours=before.idle_gpu_hours + seconds / 3600,
+                    peak_memory_mib=round(peak([before.peak_memory_mib or 0, *series.memory_used_mib[start:end]]) or 0),
+                    end=times[end - 1] + spans[end - 1] if times else None,
+                )
+                if end < len(idle):
+                    self._end_stretch()
+
+    def _end_stretch(self) -> None:
+        if self._stretch and round(self._stretch.idle_gpu_hours * 3600) >= _LEAST_WASTE_S:
+            self._wastes = largest([*self._wastes, self._stretch])
+        self._stretch = None
+
+
+def largest(wastes: Sequence[Waste]) -> list[Waste]:
+    return sorted(wastes, key=lambda waste: -waste.idle_gpu_hours)[:MOST_WASTES]
