@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _find(home: Home, config: Config, shared: bool) -> list[Candidate]:
+    from gpuvalet.daemon.naming import veiled
     from gpuvalet.daemon.overview import read_overview
     from gpuvalet.policy.attribution import attribute, name_services
     from gpuvalet.policy.discovery import candidates
@@ -63,8 +64,8 @@ def _find(home: Home, config: Config, shared: bool) -> list[Candidate]:
     from gpuvalet.probe.service_roots import roots_of
     from gpuvalet.runtime.services import survey
 
-    steward = user_name(0 if shared else os.geteuid())
-    snapshot = attribute(_sample(home), read_overview(home).running)
+    steward, overview = user_name(0 if shared else os.geteuid()), read_overview(home)
+    snapshot = veiled(attribute(_sample(home), overview.running), overview)
     snapshot = name_services(snapshot, config.services, roots_of(config.services, snapshot, steward), steward)
     found = candidates(
         snapshot, survey.engines_of(snapshot), survey.own_unit(), [each.name for each in config.services]

@@ -8,7 +8,10 @@ from gpuvalet.model.text import printable
 
 PLAIN_COLUMNS = 80
 _CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "blue": "34", "cyan": "36"}
-_ASCII = str.maketrans({"█": "#", "░": ".", "·": "-", "×": "x", "…": "~", "°": " ", "└": "+"})
+_ASCII = str.maketrans(
+    {"█": "#", "░": ".", "·": "-", "×": "x", "…": "~", "°": " ", "└": "+"}
+    | dict(zip("▁▂▃▄▅▆▇", "_.:-=+*", strict=True))
+)
 
 
 class Screen:

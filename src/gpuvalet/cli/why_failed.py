@@ -125,6 +125,8 @@ def _log_of(home: Home, job: Job) -> tuple[str, str]:
 
 
 def _this_machine(home: Home, *, is_fresh: bool) -> Scene:
+    from gpuvalet.daemon.naming import veiled
+    from gpuvalet.daemon.overview import read_overview
     from gpuvalet.policy.occupancy import holders
     from gpuvalet.probe.sampler import Sampler
 
@@ -135,7 +137,7 @@ def _this_machine(home: Home, *, is_fresh: bool) -> Scene:
     past = [Tenant._make(each[: len(Tenant._fields)]) for each in history.get("tenants", ())]
     with closing(Sampler(home.simulation, ())) as sampler:
         sampler.ask()
-        gpus = sampler.wait().gpus
+        gpus = veiled(sampler.wait(), read_overview(home)).gpus
     present = [
         (
             gpu.memory_total_mib or 0,

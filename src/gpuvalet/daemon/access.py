@@ -105,6 +105,15 @@ _LONG_LIVED = ("run", "wait", "logs", "drained")
 
 
 def dispatch(daemon: Daemon, peer: Peer, message: Record) -> Replies:
+    replies = _answer(daemon, peer, message)
+    if veil := daemon.accounts.veil_for(peer.uid, daemon.config):
+        from gpuvalet.daemon.veiling import veiled
+
+        return veiled(replies, message, veil)
+    return replies
+
+
+def _answer(daemon: Daemon, peer: Peer, message: Record) -> Replies:
     if not daemon.shared and peer.uid != os.geteuid():
         raise Failure("this daemon serves only the user who started it.", "To serve everyone, set `shared = true`.")
     call = Call(daemon, peer, daemon.accounts.of(peer.uid), message)

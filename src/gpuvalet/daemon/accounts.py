@@ -1,5 +1,7 @@
 """Who a uid is, and what the configuration grants them."""
 
+from __future__ import annotations
+
 import contextlib
 import grp
 import os
@@ -10,6 +12,11 @@ from dataclasses import dataclass
 from gpuvalet.model.config import Config, Limits
 from gpuvalet.policy.limits import is_admin, limits_for
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.policy.privacy import Veil
+
+_MOST_WORDS = 10_000
 _REMEMBER_S = 30  # the user database may be across a network
 
 
@@ -29,11 +36,33 @@ class Account:
 class Accounts:
     def __init__(self) -> None:
         self._known: dict[int, tuple[float, Account]] = {}
+        self._words: dict[str, bool] = {}  # whether each is a user's name
+        self._words_until = 0.0
 
     def of(self, uid: int) -> Account:
         if uid not in self._known or time.monotonic() > self._known[uid][0]:
             self._known[uid] = time.monotonic() + _REMEMBER_S, _look_up(uid)
         return self._known[uid][1]
+
+    def veil_for(self, uid: int, config: Config) -> Veil | None:
+        """None for somebody who sees everything."""
+        if config.privacy == "none" or (account := self.of(uid)).is_admin(config):
+            return None
+        from gpuvalet.policy.privacy import Veil
+
+        return Veil(config.privacy, account.user, self._is_user)
+
+    def told(self, uid: int, text: str, config: Config, *, begins_with_own: bool = False) -> str:
+        """The text as that user may read it."""
+        veil = self.veil_for(uid, config)
+        return veil.text(text, begins_with_own=begins_with_own) if veil else text
+
+    def _is_user(self, word: str) -> bool:
+        if time.monotonic() > self._words_until or len(self._words) > _MOST_WORDS:
+            self._words, self._words_until = {}, time.monotonic() + _REMEMBER_S
+        if word not in self._words:
+            self._words[word] = is_known(word) and not word.startswith("@")
+        return self._words[word]
 
     def named(self, user: str) -> Account | None:
         try:

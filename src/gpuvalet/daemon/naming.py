@@ -1,5 +1,6 @@
 """Say whose each process is. The daemon and a command with no daemon do it alike."""
 
+import os
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -7,18 +8,28 @@ from gpuvalet.model.overview import Overview
 from gpuvalet.model.service import Standing
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.policy.attribution import attribute, name_services, with_processes
+from gpuvalet.probe import host
 from gpuvalet.probe.service_roots import roots_of
 
 
 def attributed(snapshot: Snapshot, overview: Overview) -> Snapshot:
     """A command's own sample, with what the daemon knows of jobs, services and idleness."""
     snapshot = with_services(attribute(snapshot, overview.running), overview.services, overview.steward)
+    snapshot = veiled(snapshot, overview)
     idle_s = {(pid, ticks): seconds for pid, ticks, seconds in overview.idle}
     if not idle_s:
         return snapshot
     return with_processes(
         snapshot, lambda each: replace(each, idle_s=idle_s.get(each.lineage[0])) if each.lineage else each
     )
+
+
+def veiled(snapshot: Snapshot, overview: Overview) -> Snapshot:
+    if overview.privacy == "none":
+        return snapshot
+    from gpuvalet.policy.privacy import Veil
+
+    return with_processes(snapshot, Veil(overview.privacy, host.user_name(os.geteuid())).process)
 
 
 def with_services(snapshot: Snapshot, standings: Collection[Standing], steward: str) -> Snapshot:

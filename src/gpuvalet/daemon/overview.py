@@ -25,9 +25,26 @@ def read_overview(home: Home, *, with_notices: bool = False) -> Overview:
             return overview_from(reply)
         return _from_files(home)
     except Failure as failure:
-        return Overview(problem=failure.cause)
+        return Overview(problem=failure.cause, privacy=_privacy(home))
     except OSError as error:
-        return Overview(problem=f"{error}.")
+        return Overview(problem=f"{error}.", privacy=_privacy(home))
+
+
+def _privacy(home: Home) -> str:
+    """When the daemon cannot say. A shared machine whose configuration cannot be read gets the strictest."""
+    from gpuvalet.daemon.accounts import Accounts
+    from gpuvalet.settings.config_file import load_config
+
+    try:
+        config = load_config(home.config)
+    except Failure:
+        return "users" if home.is_system and os.geteuid() else "none"
+    if os.geteuid() == 0 or not (home.is_system or config.shared):
+        return "none"
+    from gpuvalet.policy.limits import is_admin
+
+    account = Accounts().of(os.geteuid())
+    return "none" if is_admin(config, account.user, account.groups) else config.privacy
 
 
 def _from_files(home: Home) -> Overview:
@@ -45,6 +62,7 @@ def _from_files(home: Home) -> Overview:
             services=tuple(declared.values()),
             daemon_is_down=True,
             problem="the shared daemon is not running.",
+            privacy=_privacy(home),
         )
     steward = host.user_name(os.geteuid())
     if not os.access(home.database, os.W_OK) or os.stat(home.database).st_size == 0:

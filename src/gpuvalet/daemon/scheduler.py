@@ -121,6 +121,10 @@ class Scheduler:
         ledger.commit([*(Change(job, "start") for job in started), *(Change(job, "refuse") for job in refusals)])
         for start, job in zip(starts, started, strict=True):
             ledger.history.note_start(start, now)
+            if job.reason:  # which goes into its log
+                job = replace(
+                    job, reason=replace(job.reason, text=self._accounts.told(job.uid, job.reason.text, config))
+                )
             self._supervisor.launch(job, config)
         self._preempt(displacements)
         self._steward.bring_back({name for action in displacements for name in action.displaced})

@@ -21,6 +21,7 @@ class Overview:
     paused: bool = False
     services: tuple[Standing, ...] = ()
     steward: str = "root"  # the user who runs the daemon
+    privacy: str = "none"  # as it applies to the caller
     idle: tuple[tuple[int, int, float], ...] = ()  # (pid, start ticks, seconds) of each process known to be idle
     notices: tuple[str, ...] = ()  # what happened to the caller's work since they last looked
     daemon_is_down: bool = False

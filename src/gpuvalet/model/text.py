@@ -1,5 +1,7 @@
 """Others' text, made safe and measured for a terminal."""
 
+HIDDEN = "(private)"  # in place of what `privacy` keeps from the reader
+
 
 def printable(text: str) -> str:
     """Control characters, escape sequences and direction overrides spelt out, so that they stay text."""

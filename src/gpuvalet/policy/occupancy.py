@@ -35,13 +35,14 @@ def is_desktop(process: Process) -> bool:
     return is_electron or _program(process).startswith(_DESKTOP_PROGRAMS) or _program(process).endswith(".exe")
 
 
+def is_infrastructure(process: Process) -> bool:
+    """The MPS server is no work of anybody's: it only waits for clients."""
+    return is_desktop(process) or _program(process).startswith(_MPS_SERVER)
+
+
 def holders(gpu: Gpu) -> list[Process]:
-    """The processes that make a GPU taken. The MPS server is not one: it only waits for clients."""
-    return [
-        process
-        for process in gpu.processes or ()
-        if not is_desktop(process) and not _program(process).startswith(_MPS_SERVER)
-    ]
+    """The processes that make a GPU taken."""
+    return [process for process in gpu.processes or () if not is_infrastructure(process)]
 
 
 def has_desktop(gpu: Gpu) -> bool:

@@ -23,7 +23,7 @@ _READINGS = {
 
 class Status:
     def __init__(self, snapshot: Snapshot, overview: Overview, gpu_ids: Sequence[str], user: str | None) -> None:
-        if overview.running or overview.services or overview.idle:
+        if overview.running or overview.services or overview.idle or overview.privacy != "none":
             from gpuvalet.daemon.naming import attributed
 
             snapshot = attributed(snapshot, overview)

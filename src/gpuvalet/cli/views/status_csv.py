@@ -24,11 +24,11 @@ def render(status: Status, *, with_header: bool) -> str:
         shared = {"time": iso(status.snapshot.time), "host": status.snapshot.host, **device_fields(status, gpu)}
         for own in [process_fields(process) for process in status.processes(gpu)] or [{}]:
             fields = shared | own
-            writer.writerow(_cell(fields.get(column)) for column in COLUMNS)
+            writer.writerow(cell(fields.get(column)) for column in COLUMNS)
     return text.getvalue()
 
 
-def _cell(value: object) -> object:
+def cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = printable(value)

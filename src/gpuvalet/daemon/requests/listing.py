@@ -14,6 +14,7 @@ from gpuvalet.model.job import QUEUED, Job
 from gpuvalet.model.overview import Overview
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.records import Record, to_record
+from gpuvalet.model.text import HIDDEN
 from gpuvalet.store import jobs
 
 LATEST = 10
@@ -51,6 +52,7 @@ def overview(call: Call) -> Record:
             paused=ledger.paused,
             services=tuple(map(public, ledger.services.values())),
             steward=daemon.observer.steward,
+            privacy="none" if call.is_admin else daemon.config.privacy,
             idle=daemon.reclaimer.idle_times(),
             notices=daemon.notifier.take_unread(call.caller.uid) if call.get("notices", False) else (),
         )
@@ -81,8 +83,10 @@ def rows(call: Call, found: Sequence[Job], more: dict[int, int]) -> Record:
     estimates = scheduler.estimates(call.daemon.config) if any(job.state == QUEUED for job in found) else {}
     reasons: dict[Reason | None, int] = {None: 0}
     requests: dict[int, tuple[int, Record]] = {}
-    table = []
+    table, veil = [], call.daemon.accounts.veil_for(call.caller.uid, call.daemon.config)
     for job in found:
+        if veil and veil.hides(job.user):
+            job = replace(job, user=veil.name(job.user) or "", name=None, command=HIDDEN, summary=HIDDEN)
         is_queued = job.state == QUEUED
         reason = scheduler.reason_for(job) if is_queued else job.reason
         if id(job.request) not in requests:

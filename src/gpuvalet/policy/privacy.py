@@ -1,0 +1,92 @@
+"""What one person is not shown of the others.
+
+A reason is worded once, for everybody, so it is veiled by its form: work is named as `job 3 (user, what)` or
+`PID 7 (what)`, and a person after "by", "of" or "to", or before a verb of theirs.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuvalet.model.frame import Tenant
+from gpuvalet.model.snapshot import GRAPHICS, Process
+from gpuvalet.model.text import HIDDEN
+from gpuvalet.policy.occupancy import is_desktop, is_infrastructure
+
+NONE, COMMANDS, USERS = "none", "commands", "users"
+SOMEONE = "someone"
+
+_NAME = r"[^\s,;:()`]*[^\s,;:()`.]"
+_WORK = r"\b((?:job|PID) \d+) \(((?:[^()]|\([^()]*\))*|.{0,130})\)"
+_PERSON = (
+    rf"(?:(?<=\bby )|(?<=\bof )|(?<=\bto )|(?<=\d, )){_NAME}|(?<!the )(?<![^\s]){_NAME}(?= (?:holds|has|ran|may)\b)"
+)
+_PROSE = frozenset("text advice reason evidence title target outcome notes notices plan".split())
+_WHAT = frozenset("command summary what container notebook".split())
+
+
+@dataclass(frozen=True)
+class Veil:
+    level: str
+    viewer: str
+    is_user: Callable[[str], bool] = bool
+
+    def hides(self, user: str | None) -> bool:
+        return user != self.viewer
+
+    def name(self, user: str | None) -> str | None:
+        """Root is nobody in particular."""
+        return SOMEONE if self.level == USERS and user not in (None, self.viewer, "root") else user
+
+    def text(self, text: str, *, begins_with_own: bool = False) -> str:
+        def work(found: re.Match[str]) -> str:
+            user = found[2].partition(", ")[0]
+            is_own = text.startswith(f" of {self.viewer} ", found.end()) or text.endswith("your ", 0, found.start())
+            if user == self.viewer or is_own or (begins_with_own and found.start() < len("your ")):
+                return found[0]
+            return f"{found[1]} ({user})" if self.level != USERS and self.is_user(user) else found[1]
+
+        def person(found: re.Match[str]) -> str:
+            return (self.name(found[0]) or "") if self.is_user(found[0]) else found[0]
+
+        text = re.sub(_WORK, work, text) if "(" in text else text
+        return re.sub(_PERSON, person, text) if self.level == USERS else text
+
+    def process(self, process: Process) -> Process:
+        if not self.hides(process.user) or process.hidden or (is_infrastructure(process) and not is_desktop(process)):
+            return process
+        if is_desktop(process):  # which is otherwise told by its command
+            process = replace(process, kind=GRAPHICS)
+        hidden: dict[str, Any] = dict.fromkeys(("container", "compose", "unit", "notebook"))
+        uid = None if self.level == USERS else process.uid
+        return replace(process, user=self.name(process.user), uid=uid, argv=(HIDDEN,), command=HIDDEN, **hidden)
+
+    def reply(self, value: Any, key: str = "") -> Any:
+        """Anything that is sent to a client. A record is somebody's by its `user`, or else its `owner`."""
+        if isinstance(value, str):
+            return self.text(value) if key in _PROSE else value
+        if isinstance(value, Tenant):
+            return value._replace(user=self.name(value.user), command=None) if self.hides(value.user) else value
+        if isinstance(value, dict):
+            return self._record(value)
+        if not isinstance(value, list | tuple) or key in ("frames", "rows"):  # numbers only; veiled where they are made
+            return value
+        if key == "holders" and value and not isinstance(value[0], dict):  # of a point of a report
+            return [(who if who.startswith("service ") else self.name(who), share) for who, share in value]
+        return [self.reply(each, key) for each in value]
+
+    def _record(self, record: dict[str, Any]) -> dict[str, Any]:
+        owner = record.get("user", record.get("owner"))
+        veiled = {key: self.reply(value, key) for key, value in record.items()}
+        veiled |= {key: self.name(record[key]) for key in ("user", "owner", "actor") if record.get(key)}
+        if not self.hides(owner):
+            return veiled | {key: record[key] for key in ("target", "title") if key in record}
+        veiled |= {key: HIDDEN for key in _WHAT if record.get(key)}
+        if "summary" in record:  # a job
+            veiled["name"] = None
+        if record.get("target") and owner:
+            veiled["target"] = record["target"].partition(" (")[0]
+        if self.level == USERS:
+            veiled |= {key: -1 for key in ("uid", "held_by") if record.get(key)}
+        return veiled
