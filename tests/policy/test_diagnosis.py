@@ -2,15 +2,17 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
 from gpuvalet.daemon.recorder import Recorder
 from gpuvalet.model.frame import frame_from
 from gpuvalet.model.run_facts import Effort, Surroundings
-from gpuvalet.policy.diagnosis.case import Case, Run
+from gpuvalet.policy.diagnosis.case import Case, Run, frame_of
 from gpuvalet.policy.diagnosis.placing import visible_set
 from gpuvalet.policy.diagnosis.rules import diagnose
+from gpuvalet.policy.diagnosis.series import steady_growth
 from tests.policy.builders import HOUR, MINUTE, NOW, empty, gpu, machine, process
 
 SPINNING = Effort(7, 1.0, 0.0, 1.0, 0, 0)
@@ -53,6 +55,8 @@ SCENARIOS = {
     ),
     "a slow warm-up": ({"gib": lambda age: 12 - 10 * math.exp(-age / 100)}, []),
     "a cache that grew twice": ({"gib": lambda age: 8 + (age > 200) + (age > 500)}, []),
+    "a cache that grew at odd times": ({"gib": lambda age: 8 + sum(age > at for at in (130, 330, 440, 470, 590))}, []),
+    "waiting for the other ranks to start": ({"age_s": 40, "util": lambda _: 0, "effort": RESTING}, []),
     "a cache that is emptied and refilled": ({"gib": lambda age: 8 + age % 70 / 10}, []),
     "growth that ended an hour ago": (
         {"age_s": 3 * HOUR, "step_s": 20, "gib": lambda age: 4 + min(age, 2 * HOUR) / 1000},
@@ -71,6 +75,69 @@ def test_a_leak_says_when_the_memory_runs_out():
     [finding] = judged(10 * MINUTE, gib=lambda age: 8 + age / 600)
     assert "102 MiB a minute" in finding.evidence
     assert "runs out in 2h 30m" in finding.evidence or "runs out in 2h 29m" in finding.evidence
+
+
+@pytest.mark.parametrize("step_s", [0.3, 0.5, 0.7, 1])
+def test_a_stepped_leak_is_found_however_the_samples_fall(step_s):
+    for offset in range(10):
+        times = [offset / 10 + count * 0.203 for count in range(21)]
+        assert steady_growth([(time, 100 * int(time / step_s)) for time in times], 12)
+
+
+def codes_of(at, seconds, pids=(7,), **asked):
+    """`at` gives the cards at each second. The run is that of `pids`."""
+    snapshots = [machine(*at(second), time=NOW + second) for second in range(seconds + 1)]
+    places = [(card, each) for card in snapshots[-1].gpus for each in card.processes if each.pid in pids]
+    run = Run(places[0][1], places, effort=SPINNING, surroundings=asked.pop("surroundings", {}))
+    return [finding.code for finding in diagnose(Case(snapshots[-1], list(map(frame_of, snapshots)), [run], **asked))]
+
+
+def old(gib, pid=7, **more):
+    return process(gib, pid=pid, lineage=((pid, 1),), age_s=9 * HOUR, **more)
+
+
+@pytest.mark.parametrize("is_window_given", [False, True])
+def test_an_old_notebook_that_loads_a_model_is_starting_up(is_window_given):
+    def at(second):
+        return [gpu(0, *([old(second / 5 - 19)] if second >= 100 else []), utilization_pct=0)]
+
+    assert codes_of(at, 120, is_window_given=is_window_given) == []
+
+
+def test_a_leak_is_found_in_a_hidden_process_and_where_the_driver_gives_no_sizes():
+    def hidden(second):
+        return [gpu(0, process(4 + second / 100, pid=7, hidden=True), utilization_pct=95)]
+
+    def sizeless(second):
+        [card] = hidden(second)
+        return [replace(card, processes=(replace(old(1), memory_mib=None),))]
+
+    assert codes_of(hidden, 120) == codes_of(sizeless, 120) == ["leak"]
+
+
+@pytest.mark.parametrize("percent", [0, 20])
+def test_an_inference_server_that_spins_with_few_clients_is_well(percent):
+    server = {7: Surroundings(preallocator="vLLM")}
+    assert codes_of(lambda _: [gpu(0, old(21), utilization_pct=percent)], 9, surroundings=server) == []
+
+
+def test_a_small_model_that_works_now_and_then_is_no_stray_context():
+    def at(second):
+        return [gpu(0, old(1), utilization_pct=99 * (second % 4 != 1)), gpu(1, old(9), utilization_pct=95)]
+
+    assert codes_of(at, 9) == []
+
+
+def test_a_process_that_seems_to_be_on_no_gpu_is_told_of_a_lost_one():
+    snapshot = machine(replace(gpu(0), failure="GPU is lost", processes=None), time=NOW)
+    case = Case(snapshot, [frame_of(snapshot)], [Run(old(1), effort=SPINNING)], is_whole_machine=False)
+    assert [finding.code for finding in diagnose(case)] == ["gpu_unknown"]
+
+
+def test_a_rank_is_found_on_the_gpu_of_a_larger_one():
+    cards = [gpu(0, old(9), old(0.4, pid=8), utilization_pct=95), gpu(1, old(9, pid=8), utilization_pct=95)]
+    ranks = {7: Surroundings(True, "0"), 8: Surroundings(True, "1")}
+    assert codes_of(lambda _: cards, 9, (7, 8), surroundings=ranks) == ["wrong_gpu"]
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ def explain(home: Home, job: Job | None, pid: int | None, for_s: float | None) -
 
 def _show_progress(elapsed_s: float, length_s: float) -> None:
     if os.isatty(2):
-        os.write(2, f"\rwatching: {elapsed_s:.0f} of {length_s:.0f} s\x1b[K".encode())
-    elif elapsed_s < 1e-3:
+        os.write(2, f"\rwatching: {elapsed_s:.0f} of {length_s:g} s\x1b[K".encode())
+    elif not elapsed_s:
         os.write(2, f"gpu: watching for {length_s:g} s\n".encode())
 
 
@@ -71,12 +71,15 @@ def _orphans(home: Home, case: Case, notes: list[str]) -> Iterator[Finding]:
 def _notes(case: Case) -> Iterator[str]:
     if starting := [run.title for run in case.runs if case.is_starting(run) and not run.lead.hidden]:
         who = listed(starting) if len(starting) <= 3 else f"{len(starting)} runs"
-        yield f"{who} may still be starting up, so speed and growth were not judged; `--for 10s` does that anyway."
+        remedy = "ask again" if case.is_window_given else "`--for 10s` does that anyway"
+        yield f"{who} may still be starting up, so speed, growth and idleness were not judged; {remedy}."
     for run in () if case.is_whole_machine else case.runs:
         if not run.places and speed.may_be_unlisted(case):
             yield "The driver does not name every process here, so it may be on a GPU all the same."
-        if run.places and not run.surroundings[run.lead.pid].is_known:
-            yield f"The environment of {run.title} cannot be read, so what it calls cuda:0 is unknown."
+        if run.lead.hidden:
+            yield f"{run.title} cannot be seen from here, so its speed and idleness were not judged."
+        elif run.places and not run.surroundings[run.lead.pid].is_known:
+            yield f"What {run.title} calls cuda:0 is unknown: its environment is closed to you, or does not tell."
         for gpu in run.cards:
             if not case.load(run, gpu):
                 yield f"The driver does not say how hard it works on {gpu.label}, so its speed was not judged."
@@ -89,9 +92,9 @@ def _facts(case: Case, run: Run) -> Iterator[str]:
     for gpu in run.cards:
         load, sizes = case.load(run, gpu), [process.memory_mib or 0 for card, process in run.places if card is gpu]
         busy = f" ({series.mean(load):.0f}% busy over {series.span(load)})" if load else ""
-        uses.append(f"{format_memory(sum(sizes) or None)} on {gpu.label}{busy}")
+        uses.append(f"{format_memory(sum(sizes)) if any(sizes) else 'memory'} on {gpu.label}{busy}")
     cores = f", and uses {run.effort.cores:.1f} CPU cores" if run.effort else ""
-    has = f"has {listed(uses)}" if uses else "is on no GPU"
+    has = f"has {listed(uses)}" if uses else "is listed on no GPU"
     yield f"{run.title} of {lead.user or 'an unknown user'}{job} {has}{cores}."
     surroundings = run.surroundings[lead.pid]
     if (visible := placing.visible_set(case.snapshot, surroundings, lead)) is not None:

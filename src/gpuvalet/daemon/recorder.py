@@ -7,6 +7,7 @@ from typing import Any
 
 from gpuvalet.model.frame import Tenant
 from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.policy.diagnosis.case import uses_of
 from gpuvalet.policy.holdings import key_of
 from gpuvalet.policy.occupancy import holders
 
@@ -28,15 +29,14 @@ class Recorder:
             self._fine.clear()
             self._coarse.clear()
         for gpu in snapshot.gpus:
-            uses = []
             for each in holders(gpu):
-                uses.append((*key_of(each), each.memory_mib, each.utilization_pct))
                 first_seen, *_ = self._tenants.pop(key := (gpu.index, *key_of(each)), (now,))
                 tenant = Tenant(
                     gpu.index, each.pid, each.user, each.command and each.command[:100], each.job, each.memory_mib
                 )
                 self._tenants[key] = first_seen, now, tenant
-            cards += [] if gpu.failure else [(gpu.index, gpu.utilization_pct, gpu.temperature_c, gpu.throttle, uses)]
+            if not gpu.failure:
+                cards.append((gpu.index, gpu.utilization_pct, gpu.temperature_c, gpu.throttle, uses_of(gpu)))
         while len(self._tenants) > _MOST_TENANTS:
             del self._tenants[next(iter(self._tenants))]
         if cards and (not self._fine or now >= self._fine[-1][0] + _FINE_STEP_S):

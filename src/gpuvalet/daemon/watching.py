@@ -15,6 +15,7 @@ from gpuvalet.model.errors import Failure
 from gpuvalet.model.frame import Frame, frame_from
 from gpuvalet.model.job import Job
 from gpuvalet.model.overview import Overview
+from gpuvalet.model.run_facts import Effort
 from gpuvalet.model.secrets import mask
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
 from gpuvalet.policy.diagnosis.case import Case, Run, frame_of
@@ -31,6 +32,7 @@ from gpuvalet.settings.home import Home
 ALONE_S, BESIDE_HISTORY_S = 5.0, 2.0
 _ENOUGH_HISTORY_S = 20.0
 _LEAST_STEP_S, _MOST_SAMPLES = 0.2, 600
+_AT_WORK = 0.05  # of a core
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ class Watcher:
         runs = [run for group in self._groups(snapshot) if (run := self._run_of(group, meter))]
         is_whole_machine = self._job is None and self._pid is None
         past = [frame for frame in past if frame.time < frames[0].time]
-        return Case(snapshot, past + frames, runs, is_whole_machine, is_window_given=for_s is not None)
+        beside = {each.pid: each for run in runs for gpu in run.cards for each in holders(gpu)}
+        asked = {pid for run in runs for pid in run.surroundings}
+        bystanders = {pid: surroundings_of(each) for pid, each in beside.items() if pid not in asked}
+        return Case(snapshot, past + frames, runs, is_whole_machine, for_s is not None, bystanders)
 
     def _history(self) -> Iterator[Frame]:
         try:
@@ -93,8 +98,9 @@ class Watcher:
             if not groups and began is None and self._pid:
                 raise Failure(f"there is no process {self._pid}.", "`gpu` lists those that are on a GPU.")
             meter.look({root for group in groups for root in group.roots})
-            began = began or time.monotonic()
-            elapsed_s = time.monotonic() - began
+            now = time.monotonic()
+            began = began or now
+            elapsed_s = now - began
             has_ended = not groups and (self._job or self._pid)
             if has_ended or (elapsed_s >= length_s and len(frames) > 3):
                 return frames, meter, snapshot
@@ -151,12 +157,18 @@ class Watcher:
         asked = [process for _, process in places if process.pid == self._pid]
         if places:
             lead = (asked or [places[0][1]])[0]
-        elif not (found := _described(self._pid or (effort.busiest_pid if effort else min(group.roots)))):
+        elif not (found := _worker(self._pid or min(group.roots), effort)):
             return None
         else:
             lead = replace(found, job=group.job.id if group.job else None)
         everyone = {process.pid: process for process in (lead, *(process for _, process in places))}
         return Run(lead, places, group.job, effort, {pid: surroundings_of(each) for pid, each in everyone.items()})
+
+
+def _worker(root: int, effort: Effort | None) -> Process | None:
+    """Below a shell, it is the one that computes whose age and environment count."""
+    is_at_work = effort is not None and effort.busiest_share > _AT_WORK
+    return (_described(effort.busiest_pid) if effort and is_at_work else None) or _described(root)
 
 
 def _described(pid: int) -> Process | None:

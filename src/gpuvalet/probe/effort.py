@@ -10,6 +10,7 @@ from gpuvalet.probe import procfs
 
 @dataclass
 class _Member:
+    first_look: int
     first_at: float
     first: tuple[float, int | None, int | None]  # CPU seconds, bytes moved, bytes written
     last_at: float = 0.0
@@ -55,9 +56,16 @@ class EffortMeter:
             return max(used, member.runnable / len(self._blocked) if used > 0.05 else 0)
 
         busiest = max(members, key=lambda key: share(members[key]))
+        # Loaders that are started anew for each epoch keep a core busy between them.
+        in_turn = {
+            look
+            for each in members.values()
+            if each.last[0] - each.first[0] > 0.05 * (each.last_at - each.first_at) and each.runnable > 0.8 * each.looks
+            for look in range(each.first_look, each.first_look + each.looks)
+        }
         return Effort(
             busiest_pid=busiest[0],
-            busiest_share=share(members[busiest]),
+            busiest_share=max(share(members[busiest]), len(in_turn) / len(self._blocked)),
             blocked_share=sum(not blocked.isdisjoint(members) for blocked in self._blocked) / len(self._blocked),
             cores=sum(member.last[0] - member.first[0] for member in members.values()) / span_s,
             io_bytes_per_s=_rate([(each.first[1], each.last[1]) for each in members.values()], span_s),
@@ -71,7 +79,7 @@ class EffortMeter:
             self._blocked[-1].add(key)
         counters = _io_counters(stat.pid) if stat.state != "D" else None  # in D, that read could block
         totals = stat.cpu_s, *(counters or (known.last[1:] if known else (None, None)))
-        member = self._members.setdefault(key, _Member(now, totals))
+        member = self._members.setdefault(key, _Member(len(self._blocked), now, totals))
         if member.first[1] is None:
             member.first = member.first[0], totals[1], totals[2]
         member.last_at, member.last, member.looks = now, totals, member.looks + 1

@@ -27,10 +27,11 @@ def surroundings_of(process: Process) -> Surroundings:
     if stat is None or stat.state == "D":  # these reads could block
         return Surroundings(preallocator=_preallocator(process, {}, may_read=False))
     switches = [switch for *_, (switch, _) in _FRAMEWORKS]
-    variables = procfs.environment(process.pid, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", *switches)
+    variables = procfs.environment(process.pid, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID", *switches)
+    # A process that gives itself a title overwrites its environment with it.
+    is_intact = bool(re.match(rb"[\w.%-]+=", procfs.read(process.pid, "environ") or b""))
     return Surroundings(
-        # A process that gives itself a title overwrites its environment with it.
-        is_known=bool(re.match(rb"[\w.-]+=", procfs.read(process.pid, "environ") or b"")),
+        is_known=is_intact and "SLURM_JOB_ID" not in variables,  # Slurm can fence a job's GPUs, and count them from 0
         visible_devices=variables.get("CUDA_VISIBLE_DEVICES"),
         device_order=variables.get("CUDA_DEVICE_ORDER"),
         preallocator=_preallocator(process, variables, may_read=True),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,7 +13,7 @@ from gpuvalet.model.job import Job
 from gpuvalet.model.run_facts import Effort, Surroundings
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
 from gpuvalet.policy.holdings import key_of
-from gpuvalet.policy.occupancy import holders
+from gpuvalet.policy.occupancy import has_desktop, holders
 
 START_UP_S = 60.0  # imports, compilation and the first allocations look like faults
 RECENT_S = 180.0  # of history, for what a run is doing now
@@ -40,6 +41,12 @@ class Run:
     def cards(self) -> list[Gpu]:
         return list({gpu.index: gpu for gpu, _ in self.places}.values())
 
+    @property
+    def is_server(self) -> bool:
+        """Its load is what its clients ask for, and some spin a core while they wait."""
+        frameworks = {each.preallocator for each in self.surroundings.values()}
+        return bool(self.lead.service or frameworks - {None, "JAX", "TensorFlow"})
+
     def finding(self, code: str, evidence: str, advice: str, gpu: Gpu | None = None, pid: int | None = None) -> Finding:
         here = next((process.pid for card, process in self.places if card is gpu), self.lead.pid)
         return Finding(
@@ -54,6 +61,7 @@ class Case:
     runs: Sequence[Run]  # those asked about
     is_whole_machine: bool = True
     is_window_given: bool = False  # --for
+    bystanders: Mapping[int, Surroundings] = field(default_factory=dict)  # others on the runs' cards, by PID
 
     @property
     def cards(self) -> list[Gpu]:
@@ -61,8 +69,22 @@ class Case:
         return [gpu for gpu in self.snapshot.gpus if self.is_whole_machine or gpu.index in asked]
 
     def is_starting(self, run: Run) -> bool:
-        ages = [process.age_s or 0 for _, process in run.places] or [run.lead.age_s or 0]
-        return not self.is_window_given and max(ages) < START_UP_S
+        processes = [process for _, process in run.places] or [run.lead]
+        return all(self.settled_at(process) > (self.snapshot.time or 0) for process in processes)
+
+    def settled_at(self, process: Process) -> float:
+        """When its start-up was over. An old process that has just come to a GPU, as a notebook does, starts anew."""
+        now = self.snapshot.time or 0
+        began = self.frames[0].time if self.frames else now
+        arrived = self._first_seen.get(key_of(process), began)
+        if self.is_window_given:
+            return 0 if arrived <= (began + now) / 2 else math.inf
+        born = began if process.age_s is None else now - process.age_s
+        return (max(born, arrived) if arrived > began else born) + START_UP_S
+
+    @cached_property
+    def _first_seen(self) -> dict[tuple[int, int], float]:
+        return {use[:2]: frame.time for frame in reversed(self.frames) for card in frame.cards for use in card.uses}
 
     def history(self, gpu: Gpu, span_s: float = RECENT_S) -> Iterator[tuple[float, Card]]:
         since = self.frames[-1].time - span_s if self.frames and not self.is_window_given else 0
@@ -78,10 +100,19 @@ class Case:
 
 def frame_of(snapshot: Snapshot) -> Frame:
     def card(gpu: Gpu) -> Card:
-        uses = tuple(Use(*key_of(process), process.memory_mib, process.utilization_pct) for process in holders(gpu))
+        uses = tuple(map(Use._make, uses_of(gpu)))
         return Card(gpu.index, gpu.utilization_pct, gpu.temperature_c, gpu.throttle, uses)
 
     return Frame(snapshot.time or 0, tuple(card(gpu) for gpu in snapshot.gpus if not gpu.failure))
+
+
+def uses_of(gpu: Gpu) -> list[tuple[int, int, int | None, int | None]]:
+    """The fields of each `Use`. Where the driver gives no size, as on WSL, a sole holder's is the card's."""
+    found = holders(gpu)
+    size = gpu.memory_used_mib if len(found) == 1 and not gpu.unified_memory and not has_desktop(gpu) else None
+    return [
+        (*key_of(each), size if each.memory_mib is None else each.memory_mib, each.utilization_pct) for each in found
+    ]
 
 
 def title_of(process: Process) -> str:

@@ -41,7 +41,8 @@ def throttled(case: Case) -> Iterator[Finding]:
 
 def unreadable(case: Case) -> Iterator[Finding]:
     granted = {grant.index for run in case.runs if run.job for grant in run.job.grants}
+    may_be_anywhere = case.is_whole_machine or any(not run.places and not run.job for run in case.runs)
     for gpu in case.snapshot.gpus:
-        if gpu.failure and (case.is_whole_machine or gpu.index in granted):
+        if gpu.failure and (may_be_anywhere or gpu.index in granted):
             advice = "See `gpu doctor`, and `sudo dmesg | grep -i xid`."
             yield Finding("gpu_unknown", f"{gpu.label} cannot be read: {gpu.failure}.", advice, gpu.index)

@@ -7,7 +7,7 @@ from gpuvalet.model.run_facts import Surroundings
 from gpuvalet.model.snapshot import Gpu, Process
 from gpuvalet.model.units import format_duration, format_memory, listed
 from gpuvalet.policy.diagnosis import series
-from gpuvalet.policy.diagnosis.case import START_UP_S, Case, Run, Series, title_of
+from gpuvalet.policy.diagnosis.case import Case, Run, Series, title_of
 from gpuvalet.policy.holdings import key_of
 from gpuvalet.policy.occupancy import holders
 
@@ -32,8 +32,8 @@ def leak(case: Case, run: Run) -> Iterator[Finding]:
                 )
                 left = "" if free_mib is None else f" At that rate it runs out in {format_duration(free_mib / rate)}."
                 evidence = (
-                    f"{title_of(process)} grew from {format_memory(sizes[0][1])} to {format_memory(sizes[-1][1])} on "
-                    f"{gpu.label} in {series.span(sizes)}, a steady {pace}.{left}"
+                    f"{title_of(process)} grew by {format_memory(sizes[-1][1] - sizes[0][1])} to "
+                    f"{format_memory(sizes[-1][1])} on {gpu.label} in {series.span(sizes)}, a steady {pace}.{left}"
                 )
                 advice = (
                     "Look for tensors kept from step to step, such as a loss that is summed without .item(), "
@@ -44,8 +44,8 @@ def leak(case: Case, run: Run) -> Iterator[Finding]:
 
 
 def memory_high(case: Case) -> Iterator[Finding]:
-    surroundings = {pid: each for run in case.runs for pid, each in run.surroundings.items()}
-    for device in (part for gpu in case.cards for part in gpu.devices):
+    surroundings = {**case.bystanders, **{pid: each for run in case.runs for pid, each in run.surroundings.items()}}
+    for device in _devices(case):
         used_mib, total_mib = device.memory_used_mib, device.memory_total_mib
         if used_mib is None or not total_mib or used_mib <= _HIGH_SHARE * total_mib:
             continue
@@ -57,17 +57,20 @@ def memory_high(case: Case) -> Iterator[Finding]:
             f"{device.label} is {used_mib / total_mib:.0%} full, with {format_memory(device.memory_free_mib)} free"
             + (f": {listed(who)}." if who else ".")
         )
-        advice = "One larger batch may not fit. Lower the batch size, or use mixed precision or gradient checkpointing."
+        advice = (
+            "One larger batch may not fit. Lower the batch size, or use mixed precision or gradient checkpointing."
+            if largest
+            else f"No process is listed for it. `gpu free {device.index} --dry-run` looks for what holds it."
+        )
         pid, job = (largest[0].pid, largest[0].job) if largest else (None, None)
         yield Finding("memory_high", evidence, advice, device.index, pid, job)
 
 
 def idle_holder(case: Case, run: Run) -> Iterator[Finding]:
     effort, loads = run.effort, [case.load(run, gpu) for gpu in run.cards]
-    is_server = run.lead.service or any(
-        each.preallocator not in (None, "JAX", "TensorFlow") for each in run.surroundings.values()
-    )
-    if is_server or not effort or not loads or not all(series.stays_within(load, 0, 0) for load in loads):
+    if run.is_server or case.is_starting(run):
+        return
+    if not effort or not loads or not all(series.stays_within(load, 0, 0) for load in loads):
         return
     # A card's reading is of a moment; a process's own covers the time since the last sample.
     if any(
@@ -89,19 +92,27 @@ def idle_holder(case: Case, run: Run) -> Iterator[Finding]:
         if (run.lead.idle_s or 0) > watched_s
         else f"in the last {series.span(loads[0])}"
     )
+    size = format_memory(sum(sizes)) if sizes else "memory"
     evidence = (
-        f"{run.title} of {run.lead.user or 'an unknown user'} holds {format_memory(sum(sizes) if sizes else None)} on "
-        f"{listed(gpu.label for gpu in run.cards)}, and has used neither GPU nor CPU {how_long}."
+        f"{run.title} of {run.lead.user or 'an unknown user'} holds {size} on "
+        f"{listed(gpu.label for gpu in run.cards)}, has done nothing there {how_long}, and uses no CPU."
     )
     advice = (
-        f"If it is done with, `gpu kill {run.lead.pid}`. If it should be working, `py-spy dump` shows where it waits."
+        f"If it is done with, its owner or an admin can `gpu kill {run.lead.pid}`. "
+        "If it should be working, `py-spy dump` shows where it waits."
     )
     yield run.finding("idle_holder", evidence, advice, run.cards[0])
 
 
+def _devices(case: Case) -> list[Gpu]:
+    """Another MIG instance of its card is nothing to a run."""
+    asked = {(gpu.index, process.mig) for run in case.runs for gpu, process in run.places}
+    every = (part for gpu in case.cards for part in gpu.devices)
+    return [part for part in every if case.is_whole_machine or (part.index, part.mig) in asked]
+
+
 def _sizes(case: Case, gpu: Gpu, process: Process, span_s: float, *, skips_start: bool = True) -> Series:
-    age_s = process.age_s or 0
-    since = (case.snapshot.time or 0) - age_s + START_UP_S if skips_start and not case.is_window_given else 0
+    since = case.settled_at(process) if skips_start else 0
     return [
         (time, use.memory_mib)
         for time, card in case.history(gpu, span_s)

@@ -6,6 +6,7 @@ from gpuvalet.model.finding import Finding
 from gpuvalet.model.run_facts import Surroundings
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
 from gpuvalet.model.units import format_memory, listed
+from gpuvalet.policy.diagnosis import series
 from gpuvalet.policy.diagnosis.case import Case, Run, title_of
 from gpuvalet.policy.trespass import is_outside_grant
 
@@ -40,18 +41,22 @@ def mapping(devices: Sequence[Gpu]) -> str:
     )
 
 
-def is_bare_context(run: Run, gpu: Gpu, process: Process) -> bool:
+def is_bare_context(case: Case, run: Run, gpu: Gpu, process: Process) -> bool:
     """It holds a context's worth there, does nothing with it, and has its real memory elsewhere."""
     elsewhere = [other.memory_mib or 0 for card, other in run.places if other.pid == process.pid and card is not gpu]
     mib = process.memory_mib
-    return (
-        mib is not None and mib <= _CONTEXT_MIB and not process.utilization_pct and max(elsewhere, default=0) >= 2 * mib
-    )
+    if mib is None or mib > _CONTEXT_MIB or max(elsewhere, default=0) < 2 * mib:
+        return False
+    # Over time: a small model that works now and then is at rest in most samples.
+    load = case.load(Run(process, [(gpu, process)]), gpu)
+    return not process.utilization_pct and (not load or series.mean(load) < 1)
 
 
 def outside_grant(case: Case, run: Run) -> Iterator[Finding]:
-    for gpu, process in _first_on_each(run):
-        if run.job and is_outside_grant(run.job, gpu, process):
+    told = set()
+    for gpu, process in run.places:
+        if run.job and is_outside_grant(run.job, gpu, process) and gpu.index not in told:
+            told.add(gpu.index)
             granted = listed(grant.label for grant in run.job.grants) if run.job.grants else "no GPU"
             evidence = f"job {run.job.id} was granted {granted}, and its {_holds(process, gpu)}."
             advice = (
@@ -62,11 +67,13 @@ def outside_grant(case: Case, run: Run) -> Iterator[Finding]:
 
 
 def outside_visible_set(case: Case, run: Run) -> Iterator[Finding]:
-    for gpu, process in _first_on_each(run):
+    told = set()
+    for gpu, process in run.places:
         surroundings = run.surroundings.get(process.pid, Surroundings())
         visible = visible_set(case.snapshot, surroundings, process)
-        is_told = run.job is not None and is_outside_grant(run.job, gpu, process)
+        is_told = gpu.index in told or (run.job is not None and is_outside_grant(run.job, gpu, process))
         if visible is not None and all(each.index != gpu.index for each in visible) and not is_told:
+            told.add(gpu.index)
             evidence = (
                 f"{_holds(process, gpu)}, though it was started with "
                 f"CUDA_VISIBLE_DEVICES={surroundings.visible_devices}, by which {mapping(visible)}."
@@ -80,7 +87,7 @@ def stray_context(case: Case, run: Run) -> Iterator[Finding]:
     strays = []
     for gpu, process in run.places:
         visible = visible_set(case.snapshot, run.surroundings.get(process.pid, Surroundings()), process)
-        if gpu.index == (visible[0].index if visible else 0) and is_bare_context(run, gpu, process):
+        if gpu.index == (visible[0].index if visible else 0) and is_bare_context(case, run, gpu, process):
             strays.append((gpu, process))
     if strays and not run.lead.service:
         gpu, process = strays[0]
@@ -100,7 +107,8 @@ def open_order(case: Case, run: Run) -> Iterator[Finding]:
         names = (surroundings.visible_devices or "0").split(",")
         has_numbers = any(name.strip().isdecimal() for name in names) and not process.container and not process.service
         if surroundings.is_known and has_numbers and _order_is_open(case.snapshot, surroundings):
-            models = listed(f"{each.label} is a {each.name}" for each in case.snapshot.gpus[:4] if each.name)
+            one_of_each = {each.name: each for each in case.snapshot.gpus if each.name}
+            models = listed(f"{each.label} is {name}" for name, each in one_of_each.items())
             evidence = (
                 f"{title_of(process)} has no CUDA_DEVICE_ORDER=PCI_BUS_ID, and the cards differ ({models}). CUDA "
                 f"counts the fastest first, so its numbers need not be these. It is on {gpu.label}."
@@ -110,10 +118,6 @@ def open_order(case: Case, run: Run) -> Iterator[Finding]:
 
 def _order_is_open(snapshot: Snapshot, surroundings: Surroundings) -> bool:
     return surroundings.device_order != "PCI_BUS_ID" and len({gpu.name for gpu in snapshot.gpus if gpu.name}) > 1
-
-
-def _first_on_each(run: Run) -> list[tuple[Gpu, Process]]:
-    return list({gpu.index: (gpu, process) for gpu, process in reversed(run.places)}.values())
 
 
 def _holds(process: Process, gpu: Gpu) -> str:

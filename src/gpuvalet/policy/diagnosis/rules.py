@@ -15,6 +15,7 @@ _OF_A_RUN = (
     speed.on_cpu,
     speed.input_bound,
     speed.imbalance,
+    speed.unused_grant,
     speed.neighbour,
     memory.leak,
     memory.idle_holder,
@@ -36,9 +37,8 @@ def orphans(survey: Survey) -> Iterator[Finding]:
                 f"{format_memory(holder.memory_mib)} on {listed(share.label for share in holder.memory)}"
                 + (f" with {plural(len(holder.members) - 1, 'more process')}." if len(holder.members) > 1 else ".")
             )
-            yield Finding(
-                "orphan", evidence, f"`gpu free {holder.memory[0].index}`.", holder.memory[0].index, holder.pid
-            )
+            advice = f"Its owner or an admin can `gpu free {holder.memory[0].index}`."
+            yield Finding("orphan", evidence, advice, holder.memory[0].index, holder.pid)
     for remark in survey.remarks:
         if remark.reason.code in (ZOMBIE, STUCK):
             code = "orphan" if remark.reason.code == ZOMBIE else "stuck"

@@ -8,7 +8,7 @@ from gpuvalet.policy.diagnosis.case import Series
 
 _LEAST_SAMPLES = 3
 _DIP_PCT, _PEAK_PCT = 15, 50
-_LEAST_STEPS = 3
+_LEAST_STEPS, _MANY_STEPS = 3, 8
 
 
 def mean(series: Series) -> float:
@@ -55,7 +55,10 @@ def steady_growth(series: Series, least: int) -> float | None:
     at_half = next(value for time, value in reversed(series) if time <= (began + ended) / 2)
     has_stopped = ended - steps[-1] > 1.5 * longest_pause_s
     is_one_burst = longest_pause_s > (ended - began) / 2
+    # An allocator that meets ever larger batches grows too, but at odd times. A leak's few steps keep time.
+    gaps_s = [later - earlier for earlier, later in pairwise(steps[1:])]
+    is_by_chance = len(steps) <= _MANY_STEPS and max(gaps_s) > 1.5 * min(gaps_s) + (ended - began) / len(series)
     # A leak may be stepped, as once an epoch, so its halves need not be equal. A warm-up's second is far smaller.
-    if has_stopped or is_one_burst or last - at_half < (at_half - first) / 2:
+    if has_stopped or is_one_burst or is_by_chance or last - at_half < (at_half - first) / 2:
         return None
     return grown / (ended - began)

@@ -28,7 +28,7 @@ _MOVE_THE_DATA = "Put the data on a local SSD, pack small files into shards, or 
 
 def input_bound(case: Case, run: Run) -> Iterator[Finding]:
     gpu, load = _busiest(case, run)
-    if not gpu or not run.effort or case.is_starting(run) or _neighbours(case, run, gpu):
+    if not gpu or not run.effort or run.is_server or case.is_starting(run) or _neighbours(case, run, gpu):
         return
     is_blocked = run.effort.blocked_share >= _BLOCKED and not _is_saving(run.effort)
     if series.stays_within(load, 0 if is_blocked else _WORKING_PCT, _STARVED_PCT):
@@ -49,17 +49,17 @@ def on_cpu(case: Case, run: Run) -> Iterator[Finding]:
     if not effort or effort.busiest_share < _SATURATED or case.is_starting(run) or _is_saving(effort):
         return
     gpu, load = _busiest(case, run)
-    if gpu and series.stays_within(load, 0, _WORKING_PCT - 1e-9) and not run.lead.service:
+    if gpu and series.stays_within(load, 0, _WORKING_PCT - 1e-9) and not run.is_server:
         evidence = f"{gpu.label} did next to nothing for it ({series.mean(load):.0f}% over {series.span(load)})"
         advice = 'See that the model and each batch are moved to the GPU (.to("cuda")); `py-spy top` shows what runs.'
         yield run.finding("on_cpu", f"{evidence} while {_who_computes(run, effort)}.", advice, gpu)
-    elif not run.places and not may_be_unlisted(case):
+    elif not run.places and not may_be_unlisted(case) and not (run.job and run.job.request.gpus == 0):
         yield run.finding("on_cpu", f"{_who_computes(run, effort)}, and has no context on any GPU.", _why_no_gpu(run))
 
 
 def imbalance(case: Case, run: Run) -> Iterator[Finding]:
-    loads = [(gpu, load) for gpu in _working_cards(run) if series.thirds(load := case.load(run, gpu))]
-    if len(loads) < 2 or case.is_starting(run) or run.lead.service:
+    loads = [(gpu, load) for gpu in _working_cards(case, run) if series.thirds(load := case.load(run, gpu))]
+    if len(loads) < 2 or case.is_starting(run) or run.is_server:
         return
     (least_gpu, least), *_, (most_gpu, most) = sorted(loads, key=lambda pair: series.mean(pair[1]))
     pairs = zip(series.thirds(least), series.thirds(most), strict=False)
@@ -75,9 +75,26 @@ def imbalance(case: Case, run: Run) -> Iterator[Finding]:
         yield run.finding("imbalance", evidence, advice, least_gpu)
 
 
+def unused_grant(case: Case, run: Run) -> Iterator[Finding]:
+    """The plainest imbalance: a program for one GPU that was given several."""
+    gpu, load = _busiest(case, run)
+    granted = {grant.index for grant in run.job.grants} if run.job and not run.lead.notebook else set()
+    if not gpu or gpu.index not in granted or not series.stays_within(load, _UNEVEN_PCT, 100):
+        return
+    cards = [each for each in case.snapshot.gpus if each.index in granted]
+    unused = [each for each in cards if not any(card.uses for _, card in case.history(each))]
+    if unused and not case.is_starting(run) and not may_be_unlisted(case):
+        evidence = (
+            f"{run.title} loads {gpu.label} at {series.mean(load):.0f}%, and has not touched "
+            f"{listed(each.label for each in unused)}, which its job was also granted."
+        )
+        advice = f"Ask for --gpus {len(cards) - len(unused)}, or start a rank for each GPU, as torchrun does."
+        yield run.finding("imbalance", evidence, advice, unused[0])
+
+
 def neighbour(case: Case, run: Run) -> Iterator[Finding]:
     """Sharing may be meant, so this is told only to somebody who asks about the one run."""
-    for gpu in () if case.is_whole_machine else _working_cards(run):
+    for gpu in () if case.is_whole_machine else _working_cards(case, run):
         load = case.load(run, gpu)
         if (others := _neighbours(case, run, gpu)) and (not load or series.mean(load) >= _WORKING_PCT):
             evidence = f"{run.title} shares {gpu.label} with {listed(others[:3])}, and they take turns on it."
@@ -92,13 +109,14 @@ def may_be_unlisted(case: Case) -> bool:
     )
 
 
-def _working_cards(run: Run) -> list[Gpu]:
-    return list({gpu.index: gpu for gpu, process in run.places if not is_bare_context(run, gpu, process)}.values())
+def _working_cards(case: Case, run: Run) -> list[Gpu]:
+    cards = {gpu.index: gpu for gpu, process in run.places if not is_bare_context(case, run, gpu, process)}
+    return list(cards.values())
 
 
 def _busiest(case: Case, run: Run) -> tuple[Gpu | None, Series]:
     """If one of its GPUs cannot be judged, none is: the work may be there."""
-    loads = [(gpu, case.load(run, gpu)) for gpu in _working_cards(run)]
+    loads = [(gpu, case.load(run, gpu)) for gpu in _working_cards(case, run)]
     if not loads or not all(load for _, load in loads):
         return None, []
     return max(loads, key=lambda pair: series.mean(pair[1]))
@@ -127,7 +145,7 @@ def _who_computes(run: Run, effort: Effort) -> str:
 
 def _why_no_gpu(run: Run) -> str:
     if run.job and not run.job.grants:
-        return "Its job was given no GPU. Run it again without --gpus 0 or --cpu-fallback."
+        return "Its job was given no GPU. Run it again without --cpu-fallback."
     visible = run.surroundings[run.lead.pid].visible_devices if run.lead.pid in run.surroundings else None
     if visible is not None and visible.strip() in ("", "-1"):
         return f"It was started with CUDA_VISIBLE_DEVICES={visible!r}, which hides every GPU. Unset that."
