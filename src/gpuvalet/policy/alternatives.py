@@ -48,6 +48,12 @@ def _guesses(request: Request, board: Board, windows_s: list[float]) -> Iterator
     sizes = {room.available_mib // 1024 for room in board.rooms if room.suits(request) and room.has_room(share)}
     smaller = sorted((gib for gib in sizes if 0 < gib * 1024 < (request.memory_mib or 1 << 40)), reverse=True)
     yield [(f"--mem {gib}G", replace(share, memory_mib=gib * 1024)) for gib in smaller[: 2 * _MOST_SIZES]]
+    fitting = sum(room.suits(request) and room.has_room(replace(share, memory_mib=1024)) for room in board.rooms)
+    if not usable and 0 < fitting < request.gpus:  # neither alone would do
+        fewer = replace(share, gpus=fitting, gpu_ids=())
+        yield [
+            (f"--gpus {fitting} --mem {gib}G", replace(fewer, memory_mib=gib * 1024)) for gib in smaller[-_MOST_SIZES:]
+        ]
     minutes = [int(window_s // 60) - 1 for window_s in reversed(windows_s) if window_s >= 120]
     yield [
         (f"--time {format_exact_duration(count * 60).replace(' ', '')}", replace(request, time_s=count * 60.0))

@@ -51,9 +51,10 @@ def _waiting(call: Call, job: Job, snapshot: Snapshot) -> Generator[Record, None
     if job.ready is None or state.paused:
         return Finding("waiting", _sentence(job, reason.text), reason.advice or "It goes on by itself.", job=job.id)
     board = Board.of(snapshot, daemon.config, state.running, state.bookings, state.services)
-    full = [
-        room for room in board.rooms if job.request.gpus and room.suits(job.request) and not room.has_room(job.request)
-    ]
+    suitable = [room for room in board.rooms if room.suits(job.request)]
+    full = [room for room in suitable if not room.has_room(job.request)]
+    if len(suitable) - len(full) >= job.request.gpus:  # it waits for something else, such as a limit
+        full = []
     holding = [
         f"On {room.device.label}, {listed(who)}." for room in full[:_MOST_NAMED] if (who := _few(_who(room, now)))
     ]
