@@ -122,6 +122,7 @@ def test_unlike_cards_need_a_device_order(machine):
     [finding] = findings(machine, "--for", "0.5s")
     assert (finding["code"], finding["pid"]) == ("wrong_gpu", unordered.pid)
     assert "CUDA_DEVICE_ORDER" in finding["advice"]
+    assert "GPU 0 is NVIDIA T400" in finding["evidence"]
 
 
 def test_a_neighbour_is_named_to_whoever_asks_and_is_not_taken_for_slow_input(machine):
@@ -141,6 +142,47 @@ def test_a_busy_process_with_no_context_is_on_the_cpu_unless_it_may_be_starting(
     assert "starting up" in answer["notes"][0]
     machine.ghost(1, 4_000_000)
     assert codes(machine, "--pid", busy.pid, "--for", "0.5s") == []
+
+
+def test_below_a_shell_it_is_the_worker_that_is_judged(machine):
+    shell = machine.spawn(["sh", "-c", "CUDA_VISIBLE_DEVICES= sh -c 'echo $$; while :; do :; done'; true"])
+    worker = int(shell.stdout.readline())
+    [finding] = findings(machine, "--pid", shell.pid, "--for", "0.5s")
+    assert finding["pid"] == worker
+    assert "hides every GPU" in finding["advice"]
+
+
+def test_loaders_that_are_started_anew_keep_a_core_busy_between_them(machine):
+    loaders = "while :; do timeout 1 sh -c 'while :; do :; done'; done"
+    argv = ["sh", "-c", f'{loaders} & exec "$@"', "sh", *machine.train("--util", 15)]
+    trainer = machine.spawn(argv, env={"CUDA_VISIBLE_DEVICES": "0"})
+    machine.starts(1)
+    assert codes(machine, "--pid", trainer.pid, "--for", "2s") == ["input_bound"]
+
+
+def test_what_fills_the_card_by_design_or_another_instance_is_not_a_runs_fault(make_machine):
+    machine = make_machine(model="a100")
+    machine.set(1, "mig=3g.40gb,1g.10gb")
+    large, small = (each["uuid"] for each in machine.status()["gpus"][1]["mig"])
+    machine.occupy(0, "--mem", 76000, "--util", 0, "vllm", "serve")
+    machine.occupy(small, "--mem", 9500)
+    for mine in (machine.occupy(0), machine.occupy(large)):
+        assert codes(machine, "--pid", mine.pid, "--for", "0.5s") == []
+
+
+def test_slurm_may_count_a_jobs_gpus_from_0(machine):
+    fenced = machine.occupy(0, env={"SLURM_JOB_ID": "5"})
+    machine.ghost(1, fenced.pid, "--mem", 1000, "--util", 90)
+    assert codes(machine, "--pid", fenced.pid, "--for", "0.5s") == []
+
+
+def test_a_job_should_use_the_gpus_that_it_asked_for_and_no_more(machine):
+    wasteful = machine.submit("--gpus", 2, "--", *machine.train())
+    frugal = machine.submit("--gpus", 0, "--", "sh", "-c", "while :; do :; done")
+    machine.starts(1)
+    [finding] = findings(machine, wasteful, "--for", "0.5s")
+    assert (finding["code"], finding["gpu"]) == ("imbalance", 1)
+    assert codes(machine, frugal, "--for", "0.5s") == []
 
 
 def test_orphans_are_found(machine):
@@ -166,7 +208,21 @@ def test_a_waiting_job_is_told_who_holds_what_and_what_would_start(machine):
     assert f"On GPU 0, PID {outsider.pid} ({getpass.getuser()}, train.py) has 9.8 GiB" in finding["evidence"]
     assert finding["advice"] == "It would start now with --gpus 1, or with --mem 13G."
     machine.gpu("run", "--gpus", 2, "--mem", "13G", "--no-wait", "--", "true")
+    machine.gpu("cancel", waiter)
+    machine.occupy(1, "--mem", 24000)
+    both = machine.submit("--gpus", 2, "--mem", "20G", "--", "true")
+    assert findings(machine, both)[0]["advice"] == "It would start now with --gpus 1 --mem 13G."
     assert "gpu release" in findings(machine, machine.submit("--hold", "--", "true"))[0]["advice"]
+
+
+def test_a_job_that_waits_for_a_limit_blames_no_holder(make_machine):
+    machine = make_machine(gpus=3)
+    machine.configure("[limits.default]\ngpus = 1\n")
+    machine.occupy(0)
+    machine.submit("--", *machine.train())
+    [finding] = findings(machine, machine.submit("--", "true"))
+    assert "may hold 1" in finding["evidence"]
+    assert "On GPU" not in finding["evidence"]
 
 
 @pytest.mark.parametrize("action", ["warn", "stop"])
