@@ -1,12 +1,12 @@
 """Say whose each process is. The daemon and a command with no daemon do it alike."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from gpuvalet.model.overview import Overview
 from gpuvalet.model.service import Standing
-from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.model.snapshot import Process, Snapshot
 from gpuvalet.policy.attribution import attribute, name_services, with_processes
 from gpuvalet.probe import host
 from gpuvalet.probe.service_roots import roots_of
@@ -25,11 +25,17 @@ def attributed(snapshot: Snapshot, overview: Overview) -> Snapshot:
 
 
 def veiled(snapshot: Snapshot, overview: Overview) -> Snapshot:
-    if overview.privacy == "none":
-        return snapshot
+    return snapshot if overview.privacy == "none" else with_processes(snapshot, _veil(overview))
+
+
+def veiled_process(process: Process, overview: Overview) -> Process:
+    return process if overview.privacy == "none" else _veil(overview)(process)
+
+
+def _veil(overview: Overview) -> Callable[[Process], Process]:
     from gpuvalet.policy.privacy import Veil
 
-    return with_processes(snapshot, Veil(overview.privacy, host.user_name(os.geteuid())).process)
+    return Veil(overview.privacy, host.user_name(os.geteuid())).process
 
 
 def with_services(snapshot: Snapshot, standings: Collection[Standing], steward: str) -> Snapshot:

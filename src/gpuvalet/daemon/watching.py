@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuvalet.daemon import client
-from gpuvalet.daemon.naming import attributed
+from gpuvalet.daemon.naming import attributed, veiled_process
 from gpuvalet.daemon.overview import read_overview
 from gpuvalet.model.commands import summarize
 from gpuvalet.model.errors import Failure
@@ -160,7 +160,7 @@ class Watcher:
         elif not (found := _worker(self._pid or min(group.roots), effort)):
             return None
         else:
-            lead = replace(found, job=group.job.id if group.job else None)
+            lead = veiled_process(replace(found, job=group.job.id if group.job else None), self._overview)
         everyone = {process.pid: process for process in (lead, *(process for _, process in places))}
         return Run(lead, places, group.job, effort, {pid: surroundings_of(each) for pid, each in everyone.items()})
 
