@@ -69,6 +69,6 @@ def test_a_write_that_does_not_fit_is_undone_and_named(tmp_path):
 
 @pytest.mark.parametrize(("on_network", "mode"), [(False, "wal"), (True, "truncate")])
 def test_wal_is_for_local_disks_only(tmp_path, monkeypatch, on_network, mode):
-    monkeypatch.setattr(database, "_is_on_network", lambda _: on_network)
+    monkeypatch.setattr(database, "is_on_network", lambda _: on_network)
     assert open_database(str(tmp_path / "state.db")).execute("PRAGMA journal_mode").fetchone() == (mode,)
     assert (tmp_path / "state.db").stat().st_mode & 0o077 == 0

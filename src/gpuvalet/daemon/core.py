@@ -7,8 +7,10 @@ import time
 from collections.abc import Callable
 
 from gpuvalet.daemon.accounts import Accounts
+from gpuvalet.daemon.bulletin import Bulletin
 from gpuvalet.daemon.coroner import Coroner
 from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.historian import Historian
 from gpuvalet.daemon.housekeeping import Housekeeping
 from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Ledger
@@ -59,12 +61,15 @@ class Daemon:
         self.scheduler = Scheduler(
             self.files, self.ledger, self.observer, self.supervisor, self.steward, self.accounts, self.events, clock
         )
+        self.historian = Historian(home, self.ledger, self.files, self.events, clock)
+        self._bulletin = Bulletin(self.ledger, self.historian, self.notifier, clock)
         self._warden = Warden(self.ledger, self.supervisor, self.notifier)
         self._housekeeping = Housekeeping(home, self.ledger, self.files)
 
     @property
     def has_work(self) -> bool:
-        is_watching = self.ledger.services or self.config.idle.is_set or self.config.notify.urls
+        config = self.config
+        is_watching = self.ledger.services or config.idle.is_set or config.notify.urls or config.report_every
         is_busy = self.reclaimer.is_busy or self.notifier.is_busy
         return bool(self.ledger.running or self.ledger.queued or self.ledger.bookings or is_watching or is_busy)
 
@@ -103,10 +108,16 @@ class Daemon:
             self._housekeeping.step(self.config, self.clock())
         with logged_failures():
             self.observer.ask_if_due(self.config)
+        with logged_failures():
+            self.historian.step(self.config, sample, self.observer.interval_s(self.config))
+        with logged_failures():
+            self._bulletin.step(self.config)
 
     def close(self) -> None:
         self.observer.close()
         self.steward.close()
+        with logged_failures():
+            self.historian.close()
         with logged_failures():
             self.ledger.checkpoint()
         self.ledger.database.close()

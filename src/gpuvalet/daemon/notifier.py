@@ -13,7 +13,7 @@ from gpuvalet.daemon.log import log, logged_failures
 from gpuvalet.daemon.outbox import Endpoint, Outbox
 from gpuvalet.model.config import Config
 from gpuvalet.model.event import Event
-from gpuvalet.model.notice import MEMORY_HIGH, Notice
+from gpuvalet.model.notice import MEMORY_HIGH, REPORT, Notice
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.model.text import printable
 from gpuvalet.model.urls import masked_url, scheme_of
@@ -120,4 +120,5 @@ class Notifier:
 
 
 def _text_of(notice: Notice) -> str:
-    return printable(notice.text[:_MOST_CHARS])
+    text = notice.text[:_MOST_CHARS]
+    return "\n".join(map(printable, text.split("\n") if notice.kind == REPORT else [text]))

@@ -74,7 +74,7 @@ class Observer:
         has_changed = self._version != self._ledger.version
         if has_changed:
             self._brisk_until = now + _BRISK_FOR_S
-        due_at = self._asked_at + self._interval_s(config)
+        due_at = self._asked_at + self.interval_s(config)
         is_wanted = self._wanted > self._asked or (has_changed and bool(self._ledger.queue))
         if self._sampler.due is None:
             self._version = self._ledger.version
@@ -129,7 +129,7 @@ class Observer:
             self._events.forget(self._watched_fd)
             self._watched_fd = None
 
-    def _interval_s(self, config: Config) -> float:
+    def interval_s(self, config: Config) -> float:
         ledger = self._ledger
         if self.snapshot and self.snapshot.failure:
             return config.sampling_interval_s if ledger.queue else _NO_DRIVER_INTERVAL_S

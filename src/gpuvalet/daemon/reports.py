@@ -1,5 +1,7 @@
 """The client's side of the history: reports, raw samples, and erasing a person."""
 
+import os
+import time
 from collections.abc import Iterator
 
 from gpuvalet.daemon.client import follow
@@ -31,10 +33,11 @@ SAMPLE_COLUMNS = (
     "idle_s",
 )
 _TIMEOUT_S = 120
+_JUST_NOW_S = 2
 
 
 def of_period(home: Home, since: float, until: float, user: str | None = None) -> Report:
-    return report_from(_last(home, {"op": "report", "since": since, "until": until, "user": user})["report"])
+    return report_from(_last(home, {"op": "report", **_period(since, until), "user": user})["report"])
 
 
 def of_job(home: Home, target: str) -> Report:
@@ -43,8 +46,11 @@ def of_job(home: Home, target: str) -> Report:
 
 def samples(home: Home, since: float, until: float, job: str | None = None) -> Iterator[dict[str, object]]:
     """A row for each process on each GPU and one for a GPU with none, oldest first, as finely as they are kept."""
-    for reply in follow(home, {"op": "samples", "since": since, "until": until, "job": job}, timeout_s=_TIMEOUT_S):
-        yield from reply.get("samples", ())
+    request = {"op": "samples", **_period(since, until), "job": job}
+    for reply in follow(home, request, timeout_s=_TIMEOUT_S):
+        if rows := reply.get("samples"):
+            request["after"] = rows[-1]["time"]  # should the daemon be restarted
+            yield from rows
 
 
 def erase(home: Home, user: str, *, dry_run: bool) -> dict[str, int]:
@@ -52,6 +58,11 @@ def erase(home: Home, user: str, *, dry_run: bool) -> dict[str, int]:
     return dict(_last(home, {"op": "erase", "user": user, "dry_run": dry_run})["erased"])
 
 
+def _period(since: float, until: float) -> Record:
+    """One that ends now has no end: it takes in the latest second, and what a clock that was ahead has recorded."""
+    return {"since": since, "until": None if until > time.time() - _JUST_NOW_S else until}
+
+
 def _last(home: Home, request: Record) -> Record:
-    *_, last = follow(home, request, timeout_s=_TIMEOUT_S)
+    *_, last = follow(home, {**request, "zone": os.environ.get("TZ")}, timeout_s=_TIMEOUT_S)
     return last

@@ -34,6 +34,9 @@ class Config:
     sampling_interval_s: float = 2.0
     keep_jobs_s: float = 30 * 86400.0
     keep_logs_mib: int = 10 * 1024
+    keep_history_s: float = 400 * 86400.0
+    report_every: str | None = None  # day, week or month
+    report_hour: int = 8
     limits: Mapping[str, Limits] = field(default_factory=dict)  # by "default", a user, or "@group"
     services: tuple[Service, ...] = ()
     idle: IdleRules = field(default_factory=IdleRules)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 JOB_ENDED, JOB_FAILED, MEMORY_HIGH, HOT, GPU_LOST = "job_ended", "job_failed", "memory_high", "hot", "gpu_lost"
-TEST = "test"
+REPORT, TEST = "report", "test"
 
 # The kinds that can be muted, with the title of their messages.
 KINDS = {
@@ -16,6 +16,7 @@ KINDS = {
     MEMORY_HIGH: "GPU memory is nearly full",
     HOT: "high GPU temperature",
     GPU_LOST: "GPU lost",
+    REPORT: "GPU usage",
 }
 
 

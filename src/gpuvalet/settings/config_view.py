@@ -26,7 +26,12 @@ def as_tables(config: Config) -> dict[str, Any]:
         },
         "disk": {"shared_data": list(config.shared_data)},
         "sampling": {"interval": show_time(config.sampling_interval_s)},
-        "retention": {"jobs": show_time(config.keep_jobs_s), "logs": show_size(config.keep_logs_mib)},
+        "retention": {
+            "jobs": show_time(config.keep_jobs_s),
+            "logs": show_size(config.keep_logs_mib),
+            "history": show_time(config.keep_history_s),
+        },
+        "report": {"every": config.report_every, "hour": config.report_hour},
         "limits": {
             name: {
                 "gpus": limits.gpus,

@@ -29,6 +29,7 @@ class Home:
         # Not under XDG_RUNTIME_DIR: cron and Jupyter often lack it, and it vanishes at logout while jobs go on.
         self.socket = SYSTEM_SOCKET if self.is_system else f"{self.folder}/daemon.sock"
         self.database = f"{self.folder}/state.db"
+        self.history = f"{self.folder}/history.db"
         self.logs = f"{self.folder}/logs"
         self.runs = f"{self.folder}/runs"
         self.daemon_log = f"{self.folder}/daemon.log"

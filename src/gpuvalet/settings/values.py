@@ -71,6 +71,18 @@ def read_privacy(value: object) -> str:
     return read_text(value).lower()
 
 
+def read_period(value: object) -> str:
+    if read_text(value).lower() not in ("day", "week", "month"):
+        raise BadInput(f"{value!r} is not a period.", "Give day, week or month.")
+    return read_text(value).lower()
+
+
+def read_hour(value: object) -> int:
+    if read_count(value) > 23:
+        raise BadInput(f"{value!r} is not an hour.", "Give 0 to 23.")
+    return read_count(value)
+
+
 def read_folders(value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(
         isinstance(path, str) and path.startswith("/") and "\0" not in path for path in value

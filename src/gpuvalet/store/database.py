@@ -20,9 +20,9 @@ def open_database(path: str, migrations: Sequence[Sequence[str]] = MIGRATIONS) -
     with _explained(path):
         os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))  # it holds people's environments
         database = sqlite3.connect(path, isolation_level=None, timeout=1)
-        version = _version(database, path, len(migrations))
+        version = known_version(database, path, len(migrations))
         # WAL needs memory shared through a file, which a network file system does not keep coherent.
-        database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if _is_on_network(path) else 'WAL'}")
+        database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(path) else 'WAL'}")
         database.execute("PRAGMA synchronous = FULL")  # a start forgotten in a power cut would run twice
         database.execute("PRAGMA secure_delete = FAST")
         database.execute("PRAGMA wal_autocheckpoint = 64")
@@ -56,7 +56,7 @@ def reading(path: str) -> Iterator[sqlite3.Connection]:
         database = sqlite3.connect(path, isolation_level=None, timeout=0.2)
         try:
             database.execute("PRAGMA query_only = ON")
-            _version(database, path, len(MIGRATIONS))
+            known_version(database, path, len(MIGRATIONS))
             yield database
         finally:
             database.close()
@@ -74,7 +74,7 @@ def transaction(database: sqlite3.Connection) -> Iterator[None]:
                 database.execute("ROLLBACK")
 
 
-def _version(database: sqlite3.Connection, path: str, known: int) -> int:
+def known_version(database: sqlite3.Connection, path: str, known: int) -> int:
     version = int(database.execute("PRAGMA user_version").fetchone()[0])
     if version > known:
         raise StoreFailure(
@@ -100,7 +100,7 @@ def _explained(what: str) -> Iterator[None]:
         raise StoreFailure(f"{what} is damaged: {error}.", "Move it aside to start with an empty queue.") from None
 
 
-def _is_on_network(path: str) -> bool:
+def is_on_network(path: str) -> bool:
     device = os.stat(path).st_dev
     with open("/proc/self/mountinfo", errors="replace") as mounts:
         kinds = [

@@ -1,16 +1,102 @@
 """Usage over time, and erasing one person's part of it."""
 
+import contextlib
+import os
+import re
+from collections.abc import Generator
+
 from gpuvalet.daemon.requests.call import Call
-from gpuvalet.daemon.server import Replies
+from gpuvalet.daemon.requests.targets import in_turns, resolve
+from gpuvalet.daemon.server import AGAIN, Replies
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.event import Event
+from gpuvalet.model.job import Job
+from gpuvalet.model.records import Record
+from gpuvalet.store.history import file
+
+_EVER = 1e11
+_ZONE = re.compile(r"[A-Za-z][\w+:,/-]{0,63}(\.\d[\w+:,/-]{0,16}){0,4}", re.ASCII)  # a name or a rule, never a path
 
 
 def report(call: Call) -> Replies:
-    raise NotImplementedError
+    daemon, user, job = call.daemon, call.text("user", 256), (yield from _named_job(call))
+    if user not in (None, call.caller.user) and daemon.config.privacy == "users" and not call.is_admin:
+        raise Failure("on this machine only an admin may ask about another user.")
+    since, until = _period(call)
+    yield from daemon.historian.catch_up()
+    order = {"do": "period", "since": since, "until": until, "now": daemon.clock(), "user": user}
+    if job:
+        order = {"do": "job", "job": job.id, "submitted": job.submitted}
+    zone = call.get("zone", "")
+    found = yield from daemon.historian.clerks.ask(call.caller.uid, order, zone if _ZONE.fullmatch(zone) else None)
+    if daemon.files.disk_is_full():
+        found["notes"].append("The disk is full, so nothing is being recorded.")
+    if not job and not daemon.shared and not (daemon.stays and found["gpus"]):
+        advice = "this one stays" if daemon.stays else "`gpu daemon start` keeps it running"
+        found["notes"].append(f"A personal daemon records only while it runs; {advice}.")
+    return {"report": found}
 
 
 def samples(call: Call) -> Replies:
-    raise NotImplementedError
+    """`after` is the time of the last row that the caller already has."""
+    from gpuvalet.store.history import spans
+    from gpuvalet.store.history.samples import pages
+
+    historian, job = call.daemon.historian, (yield from _named_job(call))
+    (since, until), after = _period(call), call.whole("after", 0, int(_EVER))
+    yield from historian.catch_up()
+    with historian.opened() as database:
+        period = spans.of_job(database, job.id, job.submitted) if job else (since, _EVER if until is None else until)
+        for span in spans.cover(database, *period) if period else ():
+            rest = span if after is None else span._replace(start=max(span.start, after + 1))
+            for rows in pages(database, rest, (job.id, job.submitted) if job else None):
+                yield {"samples": rows} if rows else AGAIN
+    return {}
 
 
 def erase(call: Call) -> Replies:
-    raise NotImplementedError
+    from gpuvalet.store import erasure
+
+    daemon, ledger = call.daemon, call.daemon.ledger
+    user, dry_run = call.text("user", 256), call.get("dry_run", False)
+    if not user:
+        raise BadInput("name the user whose history is to be erased.")
+    account = daemon.accounts.named(user)
+    uid = account.uid if account else erasure.uid_on_record(ledger.database, user)
+    if uid is None and user.isascii() and user.isdecimal() and len(user) < 11:  # as an account that is gone is shown
+        uid = int(user)
+    yield from daemon.historian.catch_up()
+    counts = yield from daemon.historian.clerks.ask("erase", {"do": "erase", "user": user, "dry_run": dry_run})
+    counts["logs"] = 0
+    for some in in_turns(erasure.finished_jobs(ledger.database, user, uid)):  # first, or a crash would orphan them
+        yield AGAIN
+        for path in map(daemon.files.log, some):
+            with contextlib.suppress(FileNotFoundError):
+                (os.lstat if dry_run else os.unlink)(path)
+                counts["logs"] += 1
+    counts |= erasure.from_state(ledger.database, user, uid, daemon.clock(), dry_run=dry_run)
+    past = ledger.history.copy() if dry_run else ledger.history
+    by_user = [record.pop(user, None) for record in (past.used_gpu_s, past.last_start, past.last_end)]
+    by_kind = [past.typical_s.pop(kind) for kind in list(past.typical_s) if kind.startswith(f"{user} ")]
+    counts["fair_share"] = int(any(each is not None for each in by_user + by_kind))
+    if not dry_run:
+        ledger.checkpoint()
+        actor = None if call.caller.uid == uid else call.caller.uid
+        ledger.record(Event("erase", actor=actor, target="one person's history"))
+        with file.explained(daemon.home.database):
+            erasure.rewrite(ledger.database)
+    return {"erased": counts}
+
+
+def _period(call: Call) -> tuple[float, float | None]:
+    since, until = (call.number(key, -float("inf"), float("inf")) for key in ("since", "until"))
+    return min(max(since or 0, 0), _EVER), None if until is None else min(max(until, 0), _EVER)
+
+
+def _named_job(call: Call) -> Generator[Record, None, Job | None]:
+    if (target := call.text("job", 256)) is None:
+        return None
+    jobs = yield from resolve(call, [target])
+    if len(jobs) > 1:
+        raise BadInput(f"that names {len(jobs)} jobs.", f"Give one id, such as {jobs[-1].id}.")
+    return jobs[0]

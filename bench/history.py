@@ -1,0 +1,74 @@
+"""A year of a busy lab's history: its size, and the time that a report over it takes."""
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from bench.measure import call, medians, memory_mib, row
+from bench.setup import Setup
+from gpuvalet.model.job import DONE, FAILED, Job, Request
+from gpuvalet.model.tally import Reading, Share, Stretch, Work
+from gpuvalet.store.history import file, writing
+
+_GPUS, _USERS, _YEAR_S = 8, 100, 365 * 86400
+_SLOTS_S = (3600, 2 * 3600, 2 * 86400)  # the mean life of each of the three processes that a GPU always has
+_SAMPLE_S = 2
+
+
+def run(setup: Setup) -> Iterator[str]:
+    with setup.machine(_GPUS) as machine:
+        processes = plant(machine.home / "history.db")
+        year = f"a year of {_GPUS} GPUs, {_USERS} users and {processes:,} processes"
+        yield row(f"history of {year}", (machine.home / "history.db").stat().st_size / 1e6, "MB", 200)
+        machine.gpu("daemon", "start")
+        reports = {
+            since: partial(call, machine, [setup.own / "gpu", "report", "--since", since]) for since in ("365d", "7d")
+        }
+        for since, ms in medians(reports, 3).items():
+            yield row(f"`gpu report --since {since}` over it", ms, "ms", 2000)
+        yield row(
+            "the daemon's memory after those, without its sampler", memory_mib([machine.daemon_pid()], "Pss"), "MiB"
+        )
+
+
+def plant(path: Path) -> int:
+    """Each age gets the buckets that would be left of it. Returns the number of processes."""
+    chance, now, numbers = random.Random(7), int(time.time()), count(1)
+    slots: dict[tuple[int, int], tuple[float, Work]] = {}
+    jobs: list[Job] = []
+
+    def share(gpu: int, slot: int, moment: int) -> Share:
+        if moment >= slots.get((gpu, slot), (0,))[0]:
+            number, user = next(numbers), f"user{chance.randrange(_USERS)}"
+            command = f"train.py --config configs/experiment-{number}.yaml --lr 3e-4 --batch-size 64"
+            end = moment + chance.expovariate(1 / _SLOTS_S[slot])
+            slots[gpu, slot] = (
+                end,
+                Work(f"0123abcd {number} {moment} {user}", user, None, number, moment, number, command),
+            )
+            state = FAILED if number % 9 == 0 else DONE
+            jobs.append(
+                Job(number, number, user, 0, command, Request(), moment, state=state, started=moment, ended=end)
+            )
+        mib, load = chance.randrange(500, 8000), chance.choice((0, 30, 60))
+        return Share(slots[gpu, slot][1], 1 / len(_SLOTS_S), load > 0, mib, mib, load)
+
+    def reading(gpu: int, moment: int) -> Reading:
+        shares = tuple(share(gpu, slot, moment) for slot in range(len(_SLOTS_S)))
+        return Reading(f"GPU-{gpu}", gpu, "RTX 3090", 24576, chance.randrange(101), 20000, 70, 300.5, True, shares)
+
+    ages = [_YEAR_S, *reversed(file.KEPT_S.values())]
+    starts = [(now - age) // file.HOUR_S * file.HOUR_S for age in ages]
+    with closing(file.open_for_recording(str(path))) as database, file.whole(database):
+        for level, (start, end) in enumerate(zip(starts, [*starts[1:], now], strict=True), 1):
+            step_s = max(file.WIDTHS[-level], _SAMPLE_S)
+            for moment in range(start, end, step_s):
+                readings = tuple(reading(gpu, moment) for gpu in range(_GPUS))
+                writing.add(database, [Stretch(moment, step_s * 1000, True, readings)], file.WIDTHS[-level:])
+        writing.add_runs(database, jobs)
+        writing.forget(database, now, 2 * _YEAR_S)
+    return len(jobs)

@@ -1,0 +1,43 @@
+"""A clerk: one long piece of work on the history. The order comes on stdin, and the answer leaves on stdout."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from sqlite3 import Connection
+
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.records import Record
+from gpuvalet.policy.summary import summary
+from gpuvalet.store import erasure
+from gpuvalet.store.history import file, summing
+
+_MOST_S = 110
+
+
+def main() -> None:
+    order = json.load(sys.stdin)
+    signal.alarm(_MOST_S)
+    os.nice(5)
+    try:
+        with file.explained(order["path"]), closing(file.open_beside(order["path"])) as database:
+            answer = _carry_out(database, order)
+    except Failure as failure:
+        answer = {"error": failure.cause, "advice": failure.advice}
+    sys.stdout.write(json.dumps(answer, separators=(",", ":")))
+
+
+def _carry_out(database: Connection, order: Record) -> Record:
+    if order["do"] == "settle":
+        database.execute("PRAGMA busy_timeout = 0")  # while it waits, nothing can be recorded
+        return {"is_settled": file.settle(database)}
+    if order["do"] == "erase":
+        return erasure.from_history(database, order["user"], dry_run=order["dry_run"])
+    database.execute("BEGIN")  # every query sees the same moment
+    if order["do"] == "job":
+        return asdict(summing.of_job(database, order["job"], order["submitted"]))
+    host = os.uname().nodename
+    report = summing.of_period(database, host, order["since"], order["until"], order["now"], order.get("user"))
+    return {"text": summary(report, order["heading"])} if order["do"] == "summary" else asdict(report)

@@ -1,0 +1,88 @@
+"""A report from the history. It takes its time, so it runs in a child of the daemon."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from sqlite3 import Connection
+
+from gpuvalet.model.report import MOST_POINTS, GpuUsage, Report
+from gpuvalet.model.units import format_duration
+from gpuvalet.store.history import curves, spans
+from gpuvalet.store.history.file import HOUR_S
+from gpuvalet.store.history.people import Holdings, Scope
+
+# Each is a multiple of every narrower width of bucket, and divides every wider one.
+_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1200, 1800)
+_EVER = 1 << 40
+_LEAST_GAP_S, _LEAST_GAP = 30, 0.005
+
+
+def of_period(
+    database: Connection, title: str, since: float, until: float | None, now: float, user: str | None
+) -> Report:
+    """With no `until`, what a clock that was ahead has put in the future is included."""
+    end = _EVER if until is None else until
+    first, last = spans.extent(database, spans.cover(database, since, end)) or (since, since)
+    period = max(since, first), max(now, last - 1 if last > now + 1 else now) if until is None else until
+    step_s = _step_s(*period)
+    buckets = spans.cover(database, period[0], max(period[1], last) if until is None else until, step_s)
+    holdings = Holdings(database, buckets, step_s, Scope(user))
+    gpus = curves.usages(database, curves.of_cards(database, buckets, step_s), holdings.by_step, step_s, period)
+    users, services = holdings.users(since, end), holdings.services()
+    # A daemon that was started to answer has a moment of history by then.
+    if not users and not services and all((gpu.watched_hours or 0) * HOUR_S < 1 for gpu in gpus):
+        return Report("history", title, since, now if until is None else until, notes=("Nothing was recorded then.",))
+    notes = list(_gaps(gpus, *period))
+    if first > since + max(_LEAST_GAP_S, step_s):
+        notes.insert(0, f"The first record of this period is from {_moment(first)}.")
+    if buckets and (buckets[0].start < math.floor(period[0]) or buckets[-1].end > math.ceil(until or _EVER)):
+        notes.append(
+            f"Old records are coarser, so this counts from {_moment(buckets[0].start)} to {_moment(buckets[-1].end)}."
+        )
+    if last > now + HOUR_S / 60 and until is None:
+        notes.append("The clock was set back: what was recorded under later times is included.")
+    if user is not None:
+        notes.append("The GPUs' own figures are those of everybody's work.")
+    by_hour = curves.by_hour(database, buckets)
+    return Report("history", title, *period, gpus, users, services, holdings.wastes(), by_hour, notes=tuple(notes))
+
+
+def of_job(database: Connection, job: int, submitted: float) -> Report:
+    scope, period = Scope(None, job, submitted), spans.of_job(database, job, submitted)
+    step_s = _step_s(*period) if period else 1
+    buckets = spans.cover(database, *period, step_s) if period else []
+    holdings = Holdings(database, buckets, step_s, scope)
+    users = holdings.users(-_EVER, _EVER)
+    if not period:
+        return Report("job", f"job {job}", None, None, users=users, notes=(f"Job {job} has no record on a GPU.",))
+    gpus = curves.usages(database, curves.of_job(database, buckets, step_s, scope), holdings.by_step, step_s, period)
+    peak_mib = max((gpu.max_memory_used_mib or 0 for gpu in gpus), default=0) or None
+    users = tuple(replace(each, peak_memory_mib=peak_mib) for each in users)
+    notes = list(_gaps(gpus, *period))
+    if (width := max(span.width for span in buckets)) > step_s:
+        notes.append(f"By now this run is kept only in steps of {format_duration(width)}.")
+    return Report("job", f"job {job}", *period, gpus, users, wastes=holdings.wastes(), notes=tuple(notes))
+
+
+def _step_s(since: float, until: float) -> int:
+    least_s = (until - since) / (MOST_POINTS - 2)
+    return next((step for step in _STEPS_S if step >= least_s), math.ceil(least_s / HOUR_S) * HOUR_S)
+
+
+def _gaps(gpus: Sequence[GpuUsage], since: float, until: float) -> Iterator[str]:
+    least_s = max(_LEAST_GAP_S, (until - since) * _LEAST_GAP)
+    most_s = max((gpu.watched_hours or 0 for gpu in gpus), default=0) * HOUR_S
+    if until - since - most_s > least_s:
+        yield f"Nothing was recorded for {format_duration(until - since - most_s)} of this time, which counts nowhere."
+    for gpu in gpus:
+        if (missing_s := most_s - (gpu.watched_hours or 0) * HOUR_S) > least_s:
+            yield f"GPU {gpu.index} has {format_duration(missing_s)} less on record than the others."
+    held = sum(gpu.held_hours or 0 for gpu in gpus)
+    unsure = held - sum((gpu.used_hours or 0) + (gpu.idle_hours or 0) for gpu in gpus)
+    if unsure > max(held * _LEAST_GAP, 1 / HOUR_S):
+        yield f"For {unsure / held:.0%} of the hours held the driver gave no load, so they are neither used nor idle."
+
+
+def _moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
