@@ -90,16 +90,31 @@ class TextFile:
 
 @contextmanager
 def open_text(path: str, window_mib: int, expected: str) -> Iterator[TextFile]:
-    """`-` is standard input. A BadInput from inside gets the file's name, and `expected` if it has no advice."""
-    name = "standard input" if path == "-" else cut(path, 200, keep_end=True) or "''"
+    with open_bytes(path, expected) as (stream, raw):
+        yield TextFile(stream, size_of(raw) if stream is raw else None, window_mib)
+
+
+def name_of(path: str) -> str:
+    return "standard input" if path == "-" else cut(path, 200, keep_end=True) or "''"
+
+
+def size_of(raw: io.BufferedIOBase) -> int | None:
+    status = os.fstat(raw.fileno())
+    return status.st_size if stat.S_ISREG(status.st_mode) else None
+
+
+@contextmanager
+def open_bytes(path: str, expected: str) -> Iterator[tuple[io.BufferedIOBase, io.BufferedIOBase]]:
+    """The unpacked bytes, and the file itself; `-` is standard input.
+
+    A BadInput from inside gets the file's name, and `expected` if it has no advice.
+    """
+    name = name_of(path)
     try:
         with ExitStack() as stack:
             raw = stack.enter_context(open(0 if path == "-" else path, "rb", closefd=path != "-"))
-            if raw.peek(2).startswith(b"\x1f\x8b"):
-                yield TextFile(stack.enter_context(gzip.GzipFile(fileobj=raw)), None, window_mib)
-            else:
-                status = os.fstat(raw.fileno())
-                yield TextFile(raw, status.st_size if stat.S_ISREG(status.st_mode) else None, window_mib)
+            is_packed = raw.peek(2).startswith(b"\x1f\x8b")
+            yield stack.enter_context(gzip.GzipFile(fileobj=raw)) if is_packed else raw, raw
     except BadInput as error:
         raise BadInput(f"{name}: {error.cause}", error.advice or expected) from None
     except (gzip.BadGzipFile, zlib.error, EOFError):
@@ -117,6 +132,7 @@ def encoding_of(start: bytes) -> str:
     for magic, what in _NOT_TEXT.items():
         if start.startswith(magic):
             raise BadInput(f"it is {what}, not text.")
+    start = re.sub(rb"(?:\0{4}){2,}", b"", start) or start  # the hole that a crash leaves
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), "utf-8")
     if encoding == "utf-8":  # UTF-16 with no mark has a zero in every other byte
         even, odd = start[0::2].count(0), start[1::2].count(0)
@@ -140,7 +156,11 @@ def decode(data: bytes, encoding: str) -> str:
     for char in _OTHER_SPACES:
         text = text.replace(char, " ")
     text = _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-    return text if text.isascii() else _composed(text)
+    return text if text.isascii() or not _may_compose(text) else _composed(text)
+
+
+def _may_compose(text: str) -> bool:
+    return any(unicodedata.category(char)[0] == "M" or "\u1100" <= char <= "\u11ff" for char in set(text))
 
 
 def _composed(text: str) -> str:

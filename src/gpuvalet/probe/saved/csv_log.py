@@ -25,16 +25,16 @@ _LINES_PARSED = 3 * MAX_GPUS  # enough to see that a sample has too many
 
 def has_csv(text: str) -> bool:
     lines = _first_lines(text)
-    return _find_header(lines, range(len(lines))) is not None
+    return find_header(lines, range(len(lines))) is not None
 
 
 def last_csv_sample(head: str, tail: str) -> Sample:
     """`head` begins the log and `tail` ends it; in a short one they are the same."""
     opening = _first_lines(head)
     lines = tail.rstrip().rsplit("\n", _LINES_SEARCHED)[-_LINES_SEARCHED:]
-    first = _find_header(opening, range(len(opening)))
+    first = find_header(opening, range(len(opening)))
     # Another query may have been appended, so the last header counts.
-    last = _find_header(lines, reversed(range(len(lines))))
+    last = find_header(lines, reversed(range(len(lines))))
     if not (found := last or first):
         raise BadInput("no line names its columns.")
     header = found[1]
@@ -61,7 +61,7 @@ def _first_lines(text: str) -> list[str]:
     return text.split("\n", _LINES_SEARCHED)[:_LINES_SEARCHED]
 
 
-def _find_header(lines: Sequence[str], positions: Iterable[int]) -> tuple[int, Header] | None:
+def find_header(lines: Sequence[str], positions: Iterable[int]) -> tuple[int, Header] | None:
     """The first of `positions` that names columns and has a row of values below it."""
     chars_tried = 0
     for position in positions:

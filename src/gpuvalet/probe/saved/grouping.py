@@ -18,7 +18,7 @@ _ROWS_COMPARED = 200
 # One call of nvidia-smi stamps each GPU's row as it gets to it.
 _USUAL_GAP_IN_A_SAMPLE_S = 0.05
 _LONGEST_GAP_IN_A_SAMPLE_S = 0.5
-_ADD_INDEX = "Add index to the fields of --query-gpu."
+ADD_INDEX = "Add index to the fields of --query-gpu."
 
 
 def last_rows(rows: Sequence[Row], repeats: Sequence[int], first: Sequence[Row]) -> tuple[dict[int, Row], list[str]]:
@@ -31,7 +31,7 @@ def last_rows(rows: Sequence[Row], repeats: Sequence[int], first: Sequence[Row])
             return _by_identity([row for row in rows if _identity(row, field)], field, first)
     if len(rows) == 1:
         return {0: rows[0]}, []
-    groups, sign = _anonymous_samples(rows[-_ROWS_COMPARED:], repeats)
+    groups, sign = anonymous_samples(rows[-_ROWS_COMPARED:], repeats)
     notes = []
     if len(groups) > 1 and len(groups[-1]) < len(groups[-2]):
         groups.pop()
@@ -73,7 +73,7 @@ def _last_of_a_round(rows: Sequence[Row], field: str) -> str | None:
     return next(reversed(dict.fromkeys(_identity(row, field) for row in rows)), None)
 
 
-def _anonymous_samples(rows: Sequence[Row], repeats: Sequence[int]) -> tuple[list[list[Row]], str]:
+def anonymous_samples(rows: Sequence[Row], repeats: Sequence[int]) -> tuple[list[list[Row]], str]:
     times = [moment for row in rows if (moment := elapsed_s(row.texts.get("time", ""))) is not None]
     gaps = [abs(later - earlier) for earlier, later in pairwise(times)] if len(times) == len(rows) else []
     breaks = [any(one.line < line < other.line for line in repeats) for one, other in pairwise(rows)]
@@ -84,7 +84,7 @@ def _anonymous_samples(rows: Sequence[Row], repeats: Sequence[int]) -> tuple[lis
     if gaps:
         return _by_time(rows, gaps), "the times"
     if len(rows) > MAX_GUESSED_GPUS or any(breaks):
-        raise BadInput("nothing says whether its rows are different GPUs or samples over time.", _ADD_INDEX)
+        raise BadInput("nothing says whether its rows are different GPUs or samples over time.", ADD_INDEX)
     return [list(rows)], "the count of rows"
 
 
@@ -99,7 +99,7 @@ def _by_time(rows: Sequence[Row], gaps: Sequence[float]) -> list[list[Row]]:
     if len(rows) <= MAX_GUESSED_GPUS and max(gaps) < longest:
         return [list(rows)]
     if len(kinds) > 1 or sum(gap < 0.005 for gap in gaps) > len(gaps) / 5:
-        raise BadInput("its times do not tell which rows are different GPUs and which are later samples.", _ADD_INDEX)
+        raise BadInput("its times do not tell which rows are different GPUs and which are later samples.", ADD_INDEX)
     return [[row] for row in rows]
 
 

@@ -13,7 +13,7 @@ from gpuvalet.probe.saved.sample import Sample, in_order
 from gpuvalet.probe.saved.times import parse_time
 from gpuvalet.probe.text_file import quoted
 
-_INDEX = re.compile(r"(?i)(?:gpu|cuda)?[ :_]?(\d{1,6})(?:[.,]0{1,2})?", re.ASCII)
+INDEX = re.compile(r"(?i)(?:gpu|cuda)?[ :_]?(\d{1,6})(?:[.,]0{1,2})?", re.ASCII)
 _GPU_NAME = re.compile(r"(?i)\b(?:nvidia|geforce|tesla|quadro|titan|grid|rtx|gtx|[ahv]100)\b|^gpu-[0-9a-f]{8}")
 
 
@@ -36,7 +36,7 @@ def parse_row(line: int, cells: Sequence[str], header: Header) -> Row | None:
         texts[field] = f"{text} {column.unit}" if field in QUANTITIES and text[-1:].isdigit() else text
     if "date" in texts:
         texts["time"] = " ".join(dict.fromkeys((texts.pop("date"), texts.get("time", "")))).strip()
-    index = _INDEX.fullmatch(texts.get("index", ""))
+    index = INDEX.fullmatch(texts.get("index", ""))
     has_time = "time" not in texts or re.search(r"\d", texts["time"])
     if ("index" in texts and not index) or not has_time or not _has_values(texts):
         return None

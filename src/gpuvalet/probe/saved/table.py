@@ -41,7 +41,7 @@ def parse_table(lines: Sequence[str]) -> Sample:
     """`lines` hold one table, with any text around and between. The sample has no GPUs if none could be read."""
     lines = [line[:_MAX_LINE_CHARS] for line in lines]
     sections, is_whole = _sections(lines)
-    cards, cards_skipped = _cards(sections[_GPUS])
+    cards, cards_skipped = cards_in(sections[_GPUS])
     instances = _instances(sections.get(_INSTANCES, ()))
     check_size(len(cards), sum(map(len, instances.values())), len(sections.get(_PROCESSES, ())))
     processes, withheld, processes_skipped = _processes(sections.get(_PROCESSES, ()))
@@ -66,7 +66,7 @@ def _sections(lines: Sequence[str]) -> tuple[dict[str, list[str]], bool]:
     """The rows of each section from their left bar on, and whether the process list came to its end."""
     sections: dict[str, list[str]] = {_GPUS: []}
     current = _GPUS
-    for line in _from_left_edge(lines):
+    for line in from_left_edge(lines):
         if re.match(r"(?i)\| ?(?:compute )?processes ?:", line):
             current = _PROCESSES
         elif re.match(r"(?i)\| ?MIG devices ?:", line):
@@ -80,7 +80,7 @@ def _sections(lines: Sequence[str]) -> tuple[dict[str, list[str]], bool]:
     return sections, False
 
 
-def _from_left_edge(lines: Sequence[str]) -> Iterator[str]:
+def from_left_edge(lines: Sequence[str]) -> Iterator[str]:
     """Without what a logger or a mail program put before each line, which may have bars of its own."""
     own_bars = None
     for line in lines:
@@ -96,7 +96,7 @@ def _cells(row: str) -> list[str]:
     return [cell.strip() for cell in row.split("|")[1:-1]]
 
 
-def _cards(rows: Iterable[str]) -> tuple[dict[int, dict[str, str]], int]:
+def cards_in(rows: Iterable[str]) -> tuple[dict[int, dict[str, str]], int]:
     cards: dict[int, dict[str, str]] = {}
     texts: dict[str, str] = {}
     skipped = 0

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta, timezone
 
 from gpuvalet.probe.delimited import number_meanings
 
-_EARLIEST, _LATEST = 946_684_800, 4_102_444_800  # the years 2000 to 2100
+EARLIEST, LATEST = 946_684_800, 4_102_444_800  # the years 2000 to 2100
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()
 _CLOCK = r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d{1,9})?))?(?: ?(?P<half>[ap]m))?"
 _ZONE = r"(?: ?(?P<zone>z|utc|gmt|[-+]\d\d(?::?\d\d)?))?"
@@ -27,7 +27,7 @@ def parse_time(text: str) -> float | None:
     """Unix time. A time with no offset is local; one that is ambiguous or absurd is None."""
     text = _tidy(text)
     for number in number_meanings(text, "."):  # seconds since 1970, or thousandths of them and so on
-        return next((number / per for per in (1, 1e3, 1e6, 1e9) if _EARLIEST <= number / per < _LATEST), None)
+        return next((number / per for per in (1, 1e3, 1e6, 1e9) if EARLIEST <= number / per < LATEST), None)
     return next((_moment(match) for form in _FORMS if (match := re.fullmatch(form, text, re.ASCII))), None)
 
 
@@ -58,7 +58,7 @@ def _moment(match: re.Match[str]) -> float | None:
     except (ValueError, OverflowError, OSError):
         return None
     is_on_a_clock = int(match["hour"]) < 24 and int(match["minute"]) < 60
-    return moment if is_on_a_clock and _EARLIEST <= moment < _LATEST else None
+    return moment if is_on_a_clock and EARLIEST <= moment < LATEST else None
 
 
 def _seconds_of_day(clock: re.Match[str]) -> float:

@@ -1,0 +1,105 @@
+"""Every sample in `--query-gpu` CSV or dmon output, whose header may change on the way."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+
+from gpuvalet.model.series import READINGS, Series
+from gpuvalet.probe.delimited import split_cells
+from gpuvalet.probe.saved.columns import Header
+from gpuvalet.probe.saved.csv_log import find_header
+from gpuvalet.probe.saved.headerless import header_for
+from gpuvalet.probe.saved.query_rows import QueryRows
+from gpuvalet.probe.saved.remarks import CUT_OFF, Remarks
+
+_OPENING_LINES = 300
+_MOST_TITLE_LINES = 10
+_MOST_QUERIES = 4  # remembered at once
+_ERROR = re.compile(r"(?i)\b(?:failed|unable|error|not found|no devices)\b")
+
+
+class CsvSeries:
+    def __init__(self, header: Header, remarks: Remarks, title_lines: int) -> None:
+        self._header, self._remarks, self._title_lines = header, remarks, title_lines
+        self._queries: dict[tuple[str, ...], QueryRows] = {}
+
+    def read(self, blocks: Iterable[str]) -> Iterator[Series]:
+        line, before = 1, ""
+        for text in blocks:
+            if line == 1:
+                text = "\n" * self._title_lines + text.split("\n", self._title_lines)[-1]
+            if text.endswith("\n"):
+                yield from self._block(text, line)
+            elif self._is_whole(text, before.split("\n")[1:-1]):
+                yield from self._block(text + "\n", line)
+            elif text.strip():
+                self._remarks.skip(line, CUT_OFF, text)
+            line, before = line + text.count("\n"), text[-40_000:] if line > 1 else "\n" + text[-40_000:]
+
+    def _block(self, text: str, line: int) -> Iterator[Series]:
+        query = self._query(text)
+        cells = query.split(text)
+        changes = [(0, self._header)]
+        for at, header in cells.headers:
+            if _key(header) != _key(changes[-1][1]):
+                changes.append((at, header))
+        if len(changes) == 1:
+            yield from query.series(cells, text, line)
+            return
+        lines = text.split("\n")[:-1]
+        for (start, header), (end, _) in pairwise([*changes, (len(lines), changes[-1][1])]):
+            self._header = header
+            if part := "".join(f"{each}\n" for each in lines[start:end]):
+                query = self._query(part)
+                yield from query.series(query.split(part), part, line + start)
+
+    def _query(self, text: str) -> QueryRows:
+        if (key := _key(self._header)) not in self._queries:
+            if len(self._queries) == _MOST_QUERIES:
+                del self._queries[next(iter(self._queries))]
+            opening = text.split("\n", _OPENING_LINES)[:-1]
+            self._queries[key] = QueryRows(self._header, opening, self._remarks)
+        return self._queries[key]
+
+    def _is_whole(self, line: str, above: Sequence[str]) -> bool:
+        """Whether a last line that has no line break cannot have lost digits."""
+        separator = self._header.separator
+        last, *others = ((split_cells(each, separator) or [""])[-1] for each in (line, *above))
+        others = [cell for cell in others if cell[:1].isdigit()]
+        if not last:
+            return not others
+        if line.endswith('"') or not last[-1].isdigit():  # a part of a unit is no unit, and the row is refused for it
+            return last[-1] not in ".,"
+        shapes = {re.sub(r"\d", "0", cell.lstrip("0123456789")) for cell in others}
+        shape = re.sub(r"\d", "0", last.lstrip("0123456789"))
+        if shapes and all(other.startswith(shape) and other != shape for other in shapes):
+            return False
+        at = len(self._header.cells) - 1
+        field = next((name for name, columns in self._header.columns.items() if columns[0].position == at), None)
+        if field not in (*READINGS, "index") or not last.isdecimal() or last == "0":
+            return True
+        if field in ("utilization_pct", "temperature_c"):
+            return int(last) > 10
+        return len(last) >= max(map(len, others), default=99) and (field == "index" or last in others or len(last) > 4)
+
+
+def csv_series(head: str, columns: str | None, remarks: Remarks) -> CsvSeries | None:
+    """A reader for the log that begins with `head`; None if that is no CSV."""
+    lines = head.split("\n")
+    found = find_header(lines, range(len(lines)))
+    header = found[1] if found else header_for(lines, columns, remarks)
+    if header is None:
+        return None
+    if found and columns is not None:
+        remarks.note("The log has a header, which is followed instead of --columns.")
+    # A title above the header or the first row is no loss. Rows and errors are.
+    above = lines[: found[0]] if found else lines[:_MOST_TITLE_LINES]
+    row = re.compile(r'\d(?: ?%| MiB)|[,;\t] *"?[\d\[][^,;\t]{0,8}(?:[,;\t]|$)|^[-\d:. ]+$|\x1a')
+    titles = next((at for at, line in enumerate(above) if row.search(line) or _ERROR.search(line)), len(above))
+    return CsvSeries(header, remarks, titles if titles <= _MOST_TITLE_LINES and titles < len(lines) - 1 else 0)
+
+
+def _key(header: Header) -> tuple[str, ...]:
+    return (header.separator, *header.cells)

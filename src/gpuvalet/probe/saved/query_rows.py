@@ -1,0 +1,189 @@
+"""The rows that stand under one header, as series by GPU."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+from gpuvalet.model.series import READINGS, Series
+from gpuvalet.model.units import MAX_GPUS
+from gpuvalet.probe.delimited import find_decimal_mark, split_cells
+from gpuvalet.probe.saved import converters
+from gpuvalet.probe.saved.columns import Header
+from gpuvalet.probe.saved.dates import Dates, find_clock
+from gpuvalet.probe.saved.line_splitter import Cells, LineSplitter
+from gpuvalet.probe.saved.numbering import ROWS_COMPARED, Loop, Rounds
+from gpuvalet.probe.saved.readings import QUANTITIES, is_absent, plain_text, split_unit
+from gpuvalet.probe.saved.remarks import NO_ROW, TORN, Remarks
+from gpuvalet.probe.saved.rows import INDEX, Row
+from gpuvalet.probe.saved.times import EARLIEST
+
+_FIELDS = (*READINGS, "index", "bus_id", "uuid", "name", "memory_total_mib", "time", "date")
+_OWN_STAMP = re.compile(r"\d{4}/\d\d/\d\d \d\d:\d\d:\d\d\.\d{3}")
+_IDENTITIES = {"bus_id": r"[0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.\d", "uuid": r"(?:GPU|MIG)-\S+"}
+
+Table = dict[str, Sequence[Any]]  # columns of one length
+
+
+class QueryRows:
+    def __init__(self, header: Header, opening: Sequence[str], remarks: Remarks) -> None:
+        """`opening` are the first lines under the header, which show how its cells are written."""
+        self.header, self._remarks = header, remarks
+        split = [split_cells(line, header.separator) for line in opening if len(line) < 20_000]
+        rows = [cells for cells in split if len(cells) >= len(header.cells) and tuple(cells) != header.cells]
+        chosen = {}
+        for name in header.columns.keys() & _FIELDS:
+            filled = [each for each in header.columns[name] if not all(is_absent(row[each.position]) for row in rows)]
+            if filled or name in READINGS or not rows:
+                chosen[name] = (filled or header.columns[name])[0]
+        if "date" in chosen and "time" not in chosen:
+            chosen["time"] = chosen.pop("date")
+        if "time" in chosen and rows and not any(re.search(r"\d", row[chosen["time"].position]) for row in rows):
+            is_first = chosen["time"].position == 0
+            if not (is_first and any(find_clock(line) for line in opening)):
+                del chosen["time"]
+        self._is_loop = (
+            "time" in chosen
+            and chosen["time"].position == 0
+            and "date" not in chosen
+            and header.separator != " "
+            and not (rows and all(_OWN_STAMP.fullmatch(row[0]) for row in rows[-20:-1] or rows))
+        )
+        mark = find_decimal_mark(split_unit(cell)[0] for row in rows for cell in row[self._is_loop :])
+        self._values = {
+            name: converters.readings(QUANTITIES[name], column.unit, mark)
+            for name, column in chosen.items()
+            if name in QUANTITIES
+        }
+        self._identity = next((name for name in ("index", "bus_id", "uuid") if name in chosen), None)
+        self._identities = converters.Converter(self._identify)
+        self._numbers: dict[str, int] = {}
+        self._stamps = converters.Stamps(Dates(remarks))
+        self._loop = Loop()
+        self._rounds: Rounds | None = None
+        ends = Counter(row[-1].rpartition(" ")[2] for row in rows)
+        unit = next((unit for unit in ("%", "MiB", "W") if ends[unit] > len(rows) / 2), "")
+        positions = {name: column.position for name, column in chosen.items()}
+        self.split = LineSplitter(header, positions, self._is_loop, unit).split
+
+    def series(self, cells: Cells, text: str, first_line: int) -> Iterator[Series]:
+        """`cells` are those of `text`, whose first line has the number `first_line` in the file."""
+        skipped = list(cells.skipped)
+        table = self._converted(cells, skipped) if cells.lines else {"line": ()}
+        if table["line"]:
+            table = self._numbered(table, cells, text, skipped)
+        lines = text.split("\n") if skipped else []
+        for at, cause in dict(reversed(skipped)).items():
+            self._remarks.skip(first_line + at, cause, lines[at])
+        if table["line"]:
+            for index, own in _by_gpu(table):
+                yield from _series(index, own)
+
+    def _converted(self, cells: Cells, skipped: list[tuple[int, str]]) -> Table:
+        texts = cells.columns
+        table: Table = {"line": cells.lines, **{name: texts[name] for name in ("uuid", "name") if name in texts}}
+        bad: set[int] = set()
+        columns: list[tuple[str, converters.Converter[Any]]] = list(self._values.items())
+        for name, converter in columns + ([(self._identity, self._identities)] if self._identity else []):
+            table["gpu" if name == self._identity else name] = converter.column(texts[name])
+            if converter.refused:
+                bad.update(at for at, cell in enumerate(texts[name]) if cell in converter.refused)
+        if "time" in texts:
+            stamps = texts["time"]
+            if "date" in texts:
+                stamps = [day if day == at else f"{day} {at}" for day, at in zip(texts["date"], stamps, strict=True)]
+            times = self._stamps.column(stamps)
+            table.update(time=times, stamp=stamps)
+            if None in times:
+                bad.update(at for at, time in enumerate(times) if time is None and (stamps[at] or not self._is_loop))
+        return _without(table, [at not in bad for at in range(len(cells.lines))], skipped) if bad else table
+
+    def _identify(self, cell: str) -> int | str:
+        if self._identity == "index":
+            if (match := INDEX.fullmatch(cell.strip())) and int(match[1]) < MAX_GPUS:
+                return int(match[1])
+        elif re.fullmatch(_IDENTITIES[self._identity or ""], cell.strip().upper()):
+            return cell.strip().upper()
+        raise ValueError(cell)
+
+    def _numbered(self, table: Table, cells: Cells, text: str, skipped: list[tuple[int, str]]) -> Table:
+        headers = [at for at, _ in cells.headers]
+        undated = table["stamp"].count("") if self._is_loop else 0
+        if not (self._identity or self._rounds or self._loop.size) and undated < len(table["line"]) / 4:
+            dated = _without(table, list(map(bool, table["stamp"])), []) if undated else table
+            self._rounds = self._find_rounds({name: each[:ROWS_COMPARED] for name, each in dated.items()}, headers)
+        if self._is_loop and (undated or not self._rounds or self._rounds.size == 1):
+            lines = text.split("\n") if skipped else []
+            tears = [at for at, cause in skipped if cause == TORN or _breaks_a_sample(lines[at])]
+            numbers, table["time"] = self._loop.number(table["line"], table["stamp"], table["time"], tears)
+            if self._loop.size > 1:
+                self._remarks.note("The undated lines after a dated one are taken as its further GPUs.")
+            table.setdefault("gpu", numbers)
+            if None in numbers:
+                table = _without(table, [number is not None for number in numbers], skipped)
+        if self._rounds and (self._rounds.size > 1 or "gpu" not in table):
+            table["gpu"] = self._rounds.number(table["line"], headers, table.get("time"))
+        elif self._identity in _IDENTITIES:
+            names = list(dict.fromkeys(table["gpu"]))
+            for name in sorted(names) if self._identity == "bus_id" else names:
+                self._numbers.setdefault(name, min(len(self._numbers), MAX_GPUS))
+            if len(self._numbers) > 1:
+                by = "bus ID" if self._identity == "bus_id" else "order"
+                self._remarks.note(f"There is no index column; the GPUs are numbered by {by}.")
+            table["gpu"] = list(map(self._numbers.__getitem__, table["gpu"]))
+        table.pop("stamp", None)
+        return table
+
+    def _find_rounds(self, table: Table, headers: Sequence[int]) -> Rounds:
+        times = table.get("time")
+        told = {name: table[name] for name in ("time", "name", "memory_total_mib") if name in table}
+        rows = [
+            Row(line, None, {name: str(column[at]).strip() for name, column in told.items()})
+            for at, line in enumerate(table["line"])
+        ]
+        readings = [table[name] for name in self._values]
+        return Rounds(rows, [at for at in headers if at < rows[-1].line], times, readings, self._remarks)
+
+
+def _breaks_a_sample(line: str) -> bool:
+    """Whether the skipped line may have been a GPU's, so that those after it cannot be counted off."""
+    return bool(find_clock(line) or re.match(r" ?\d+(?: ?%|,)|Unable to determine", line))
+
+
+def _without(table: Table, wanted: Sequence[bool], skipped: list[tuple[int, str]]) -> Table:
+    skipped += [(line, NO_ROW) for line, is_wanted in zip(table["line"], wanted, strict=True) if not is_wanted]
+    return {name: list(compress(column, wanted)) for name, column in table.items()}
+
+
+def _by_gpu(table: Table) -> Iterator[tuple[int, Table]]:
+    gpus = table.pop("gpu")
+    size = len(set(gpus))
+    if gpus[size:] == gpus[:-size] and len(set(gpus[:size])) == size:
+        for start in range(size):
+            yield gpus[start], {name: column[start::size] for name, column in table.items()}
+        return
+    places = defaultdict(list)
+    for at, gpu in enumerate(gpus):
+        places[gpu].append(at)
+    for gpu, own in places.items():
+        yield gpu, {name: list(map(column.__getitem__, own)) for name, column in table.items()}
+
+
+def _series(index: int, table: Table) -> Iterator[Series]:
+    count = len(table["line"])
+    uuid, name = (plain_text(table[each][-1].strip()) if each in table else None for each in ("uuid", "name"))
+    total = next(filter(None, table.get("memory_total_mib", ())), None)
+    times = table.get("time")
+    readings = (table.get(reading) or [None] * count for reading in READINGS)
+    series = Series(index, uuid, name, total and round(total), times, False, *readings)
+    if not times or max(times) < EARLIEST:
+        yield series
+    elif min(times) >= EARLIEST:
+        yield replace(series, is_dated=True)
+    else:
+        yield series.only([time < EARLIEST for time in times])
+        yield replace(series.only([time >= EARLIEST for time in times]), is_dated=True)
