@@ -11,12 +11,15 @@ from pathlib import Path
 from gpuvalet.daemon import trust
 from gpuvalet.model.errors import Failure
 
-_MODULES = ("gpuvalet", "pynvml", "argcomplete", "tomli")
+_MODULES = ("gpuvalet", "pynvml", "argcomplete", "tomli", "typing_extensions")
+_SOURCES = (".py", ".txt")
 # Apprise and what it needs. These come with their data, such as the certificates that certifi holds.
 _APPRISE = (
     "apprise", "certifi", "chardet", "charset_normalizer", "click", "idna", "markdown", "oauthlib", "requests",
     "requests_oauthlib", "urllib3", "yaml",
 )  # fmt: skip
+# What `gpu web` needs besides. The daemon does without, so an install does not depend on their working.
+_WEB = ("anyio", "exceptiongroup", "h11", "prometheus_client", "sniffio", "starlette", "uvicorn")
 _WORKS = (
     "import gpuvalet.daemon.serve, gpuvalet.probe.nvml, apprise, certifi, ssl; "
     "assert apprise.Apprise.instantiate('jsons://localhost'); ssl.create_default_context(cafile=certifi.where())"
@@ -51,11 +54,11 @@ def copy_code(python: str, prefix: str) -> None:
         if spec is None or spec.origin is None:
             continue
         origin = Path(spec.origin)
-        sources = sorted(origin.parent.rglob("*.py")) if spec.submodule_search_locations else [origin]
+        sources = sorted(origin.parent.rglob("*")) if spec.submodule_search_locations else [origin]
         top = origin.parent.parent if spec.submodule_search_locations else origin.parent
-        for source in sources:
+        for source in (each for each in sources if each.suffix in _SOURCES):
             write_public(f"{library}/{source.relative_to(top)}", source.read_text(encoding="utf-8"))
-    for name in _APPRISE:
+    for name in (*_APPRISE, *_WEB):
         _copy_package(name, library)
     launcher = f"#!{prefix}/bin/python -I\nfrom gpuvalet.cli.main import main\n\nraise SystemExit(main())\n"
     write_public(f"{draft}/bin/gpu", launcher, 0o755)

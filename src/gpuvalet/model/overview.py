@@ -14,6 +14,7 @@ class Overview:
 
     running: tuple[Job, ...] = ()
     waiting: int = 0
+    waiting_since: float | None = None  # of the oldest job that waits only for room
     kept: tuple[Grant, ...] = ()  # empty GPUs that are kept for the job `kept_for`
     kept_for: int | None = None
     bookings: tuple[Booking, ...] = ()  # those in force

@@ -45,6 +45,7 @@ def overview(call: Call) -> Record:
         Overview(
             running=tuple(running),
             waiting=len(ledger.queued),
+            waiting_since=min((lane.first.ready or now for lane in ledger.queue.lanes()), default=None),
             kept=tuple(grant for grant in kept.grants if not any(map(grant.is_on, held))) if kept else (),
             kept_for=kept.job.id if kept else None,
             bookings=tuple(booking for booking in ledger.bookings if booking.start <= now),

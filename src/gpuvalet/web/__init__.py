@@ -1,0 +1,1 @@
+"""Serve what the machine is doing over HTTP."""

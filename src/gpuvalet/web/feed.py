@@ -1,0 +1,72 @@
+"""The latest view, shared by every request, so that many of them cost the driver no more than one."""
+
+import asyncio
+import contextlib
+import pickle
+import sys
+import time
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Awaitable, Callable
+
+from gpuvalet.web.view import View
+
+FRESH_S = 2.0
+PATIENCE_S = 6.0  # over the sampler's own deadline, and under the 10 s that Prometheus gives a scrape
+
+# Isolated, so that nothing is imported from the current folder.
+_READER = "import sys; sys.path[:] = sys.argv[1:]; from gpuvalet.web.reader import serve; serve()"
+
+
+class Feed:
+    """Looks only when asked, and never twice at once: a look that is stuck is not joined by more."""
+
+    def __init__(self, look: Callable[[], Awaitable[View]], clock: Callable[[], float] = time.monotonic) -> None:
+        self._look, self._clock = look, clock
+        self._task: asyncio.Task[View] | None = None
+        self._began = self._ended = 0.0
+
+    async def latest(self) -> View:
+        if self._task is None or (self._task.done() and self._clock() >= self._ended + FRESH_S):
+            self._task, self._began = asyncio.create_task(self._timed_look()), self._clock()
+        task = self._task
+        if not task.done():
+            await asyncio.wait([task], timeout=max(self._began + PATIENCE_S - self._clock(), 0))
+        return task.result() if task.done() else View.blind("reading the machine takes too long.")
+
+    async def _timed_look(self) -> View:
+        try:
+            return await self._look()
+        finally:
+            self._ended = self._clock()
+
+
+class Reader:
+    """The server's end of `reader.py`. One that has died is replaced at the next look."""
+
+    def __init__(self) -> None:
+        self._child: Process | None = None
+
+    async def look(self) -> View:
+        try:
+            if self._child is None or self._child.returncode is not None:
+                # In a session of its own, or Ctrl-C would reach it too.
+                self._child = await asyncio.create_subprocess_exec(
+                    sys.executable, "-I", "-c", _READER, *sys.path, stdin=PIPE, stdout=PIPE, start_new_session=True
+                )
+            requests, answers = self._child.stdin, self._child.stdout
+            assert requests and answers
+            requests.write(b"\n")
+            size = int.from_bytes(await answers.readexactly(4), "big")
+            view: View = pickle.loads(await answers.readexactly(size))
+        except (OSError, asyncio.IncompleteReadError):
+            await self.close()
+            return View.blind("the process that reads the machine has failed.")
+        return view
+
+    async def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            with contextlib.suppress(asyncio.TimeoutError):  # it may be stuck in the kernel
+                await asyncio.wait_for(child.wait(), 1)
