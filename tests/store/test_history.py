@@ -181,7 +181,7 @@ def test_what_is_past_retention_goes_and_a_coarse_edge_is_noted(past):
     past.live(2 * HOUR, card(process("ana")))
     past.wait(50 * DAY)
     past.age()
-    assert any("coarser" in note for note in past.report(since=MONDAY + 100).notes)
+    assert any("coarser" in note for note in past.report(MONDAY + 100, MONDAY + HOUR).notes)
     past.age(49 * DAY)
     assert not past.report().gpus and not past.database.execute("SELECT * FROM works").fetchall()
 

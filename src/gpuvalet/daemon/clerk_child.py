@@ -1,11 +1,11 @@
 """A clerk: one long piece of work on the history. The order comes on stdin, and the answer leaves on stdout."""
 
+import gc
 import json
 import os
 import signal
 import sys
 from contextlib import closing
-from dataclasses import asdict
 from sqlite3 import Connection
 
 from gpuvalet.model.errors import Failure
@@ -21,12 +21,13 @@ def main() -> None:
     order = json.load(sys.stdin)
     signal.alarm(_MOST_S)
     os.nice(5)
+    gc.disable()
     try:
         with file.explained(order["path"]), closing(file.open_beside(order["path"])) as database:
             answer = _carry_out(database, order)
     except Failure as failure:
         answer = {"error": failure.cause, "advice": failure.advice}
-    sys.stdout.write(json.dumps(answer, separators=(",", ":")))
+    sys.stdout.write(json.dumps(answer, separators=(",", ":"), default=vars))
 
 
 def _carry_out(database: Connection, order: Record) -> Record:
@@ -37,7 +38,7 @@ def _carry_out(database: Connection, order: Record) -> Record:
         return erasure.from_history(database, order["user"], dry_run=order["dry_run"])
     database.execute("BEGIN")  # every query sees the same moment
     if order["do"] == "job":
-        return asdict(summing.of_job(database, order["job"], order["submitted"]))
+        return vars(summing.of_job(database, order["job"], order["submitted"]))
     host = os.uname().nodename
     report = summing.of_period(database, host, order["since"], order["until"], order["now"], order.get("user"))
-    return {"text": summary(report, order["heading"])} if order["do"] == "summary" else asdict(report)
+    return {"text": summary(report, order["heading"])} if order["do"] == "summary" else vars(report)

@@ -60,6 +60,7 @@ CREATE TABLE works (
 INSERT INTO "works" VALUES(1,'job 4 1792367970','ana',NULL,4,1792367970.0,NULL,'train.py',NULL,NULL,1792368000,1792369801);
 INSERT INTO "works" VALUES(2,'boot 10 5 4 ana','ana',NULL,4,1792367970.0,10,'ana.py',NULL,NULL,1792369800,1792371601);
 CREATE INDEX works_by_last ON works (last);
+CREATE INDEX works_by_job ON works (job) WHERE job IS NOT NULL;
 CREATE INDEX runs_by_time ON runs (time);
 DELETE FROM "sqlite_sequence";
 INSERT INTO "sqlite_sequence" VALUES('works',2);

@@ -27,6 +27,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             first INTEGER NOT NULL, last INTEGER NOT NULL
         )""",
         "CREATE INDEX works_by_last ON works (last)",
+        "CREATE INDEX works_by_job ON works (job) WHERE job IS NOT NULL",
         # `listed_ms` is the time for which the holders were known, `load_ms` the load, and `power_ms` the power.
         """CREATE TABLE loads (
             width INTEGER, time INTEGER, gpu INTEGER,

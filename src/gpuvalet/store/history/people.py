@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from heapq import nlargest
+from operator import itemgetter
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from gpuvalet.store.history.spans import WITHIN, Span
 MS_AN_HOUR, MJ_A_KWH = 3.6e6, 3.6e9
 _WASTES = 10
 _LEAST_WASTE_MS = 1000
+_Run = tuple[int | None, float | None, int | None]  # a job and when it was submitted, or else a work
 
 
 class Scope(NamedTuple):
@@ -36,16 +38,6 @@ class _Sum:
     peak_mib: int = 0
 
 
-@dataclass(slots=True)
-class _Idling:
-    works: set[int] = field(default_factory=set)
-    gpus: set[int] = field(default_factory=set)
-    idle_ms: int = 0
-    peak_mib: int = 0
-    start: float = float("inf")
-    end: float = 0
-
-
 class Holdings:
     """One pass over the uses, which are the bulk of the history."""
 
@@ -54,17 +46,17 @@ class Holdings:
         self.by_step: defaultdict[tuple[int, int], Counter[str]] = defaultdict(Counter)  # ms by GPU and time
         self._users: defaultdict[str, _Sum] = defaultdict(_Sum)
         self._services: Counter[str] = Counter()
-        self._idling: defaultdict[object, _Idling] = defaultdict(_Idling)
+        self._idle_ms: defaultdict[_Run, int] = defaultdict(int)
         condition, values = scope.condition
         query = f"""
             SELECT user, service, job, submitted, sums.* FROM (
                 SELECT time - time % {step_s} AS step, gpu, work, sum(held_ms), sum(used_ms), sum(idle_ms),
-                    sum(energy_mj), coalesce(max(memory_mib), 0), coalesce(max(owner_mib), 0), min(time), max(time)
-                FROM uses WHERE {WITHIN} GROUP BY step, gpu, work
+                    sum(energy_mj), max(owner_mib)
+                FROM uses WHERE {WITHIN} GROUP BY work, step, gpu
             ) AS sums CROSS JOIN works ON id = work WHERE {condition}"""
         for span in spans:
-            for row in database.execute(query, (*span, *values)):
-                user, service, job, submitted, step, gpu, work, held, used, idle, energy, own, owned, first, last = row
+            rows = database.execute(query, (*span, *values))
+            for user, service, job, submitted, step, gpu, work, held, used, idle, energy, mib in rows:
                 if service:
                     self.by_step[gpu, step][f"service {service}"] += held
                     self._services[service] += held
@@ -76,14 +68,10 @@ class Holdings:
                     total.used_ms += used
                     total.idle_ms += idle
                     total.energy_mj += energy
-                    total.peak_mib = max(total.peak_mib, owned if scope.job is None else own)
+                    if mib and mib > total.peak_mib:
+                        total.peak_mib = mib
                 if idle:
-                    run = self._idling[(job, submitted) if job else work]
-                    run.works.add(work)
-                    run.gpus.add(gpu)
-                    run.idle_ms += idle
-                    run.peak_mib = max(run.peak_mib, own)
-                    run.start, run.end = min(run.start, first), max(run.end, last + max(span.width, idle // 1000))
+                    self._idle_ms[(job, submitted, None) if job else (None, None, work)] += idle
 
     def users(self, since: float, until: float) -> tuple[UserUsage, ...]:
         condition, values = self._scope.condition
@@ -112,15 +100,22 @@ class Holdings:
         )
 
     def wastes(self) -> tuple[Waste, ...]:
-        largest = nlargest(_WASTES, self._idling.values(), key=lambda run: run.idle_ms)
-        return tuple(self._waste(run) for run in largest if run.idle_ms >= _LEAST_WASTE_MS)
+        largest = nlargest(_WASTES, self._idle_ms.items(), key=itemgetter(1))
+        return tuple(self._waste(run, ms) for run, ms in largest if ms >= _LEAST_WASTE_MS)
 
-    def _waste(self, run: _Idling) -> Waste:
-        works = f"FROM works WHERE id IN ({', '.join(map(str, run.works))})"
-        query = f"SELECT user, coalesce(notebook, command, container), job {works} ORDER BY id LIMIT 1"
-        user, what, job = self._database.execute(query).fetchone()
-        first, last = self._database.execute(f"SELECT min(first), max(last) {works}").fetchone()
-        numbers = dict(self._database.execute("SELECT id, number FROM gpus"))
-        gpus = tuple(sorted({numbers[gpu] for gpu in run.gpus}))
-        start, end = max(run.start, first), min(run.end, last, self._spans[-1].end)
-        return Waste(run.idle_ms / MS_AN_HOUR, gpus, user, what, job, run.peak_mib or None, start, end)
+    def _waste(self, run: _Run, idle_ms: int) -> Waste:
+        works = "FROM works WHERE (job = :job AND submitted = :submitted) OR id = :work"
+        which = dict(zip(("job", "submitted", "work"), run, strict=True))
+        query = f"SELECT id, user, coalesce(notebook, command, container), first, last {works} ORDER BY id"
+        ids, users, whats, firsts, lasts = zip(*self._database.execute(query, which), strict=True)
+        first, last = min(firsts), max(lasts)
+        query = f"""SELECT number, max(memory_mib), min(time), max(time + max(width, idle_ms / 1000))
+            FROM uses CROSS JOIN gpus ON id = gpu
+            WHERE {WITHIN} AND idle_ms AND work IN ({", ".join(map(str, ids))}) GROUP BY gpu"""
+        lived = ((width, max(start, first - first % width), min(end, last)) for width, start, end in self._spans)
+        gpus, peaks, starts, ends = zip(
+            *(row for span in lived for row in self._database.execute(query, span)), strict=True
+        )
+        peak_mib = max(filter(None, peaks), default=None)
+        period = max(min(starts), first), min(max(ends), last, self._spans[-1].end)
+        return Waste(idle_ms / MS_AN_HOUR, tuple(sorted(set(gpus))), users[0], whats[0], run[0], peak_mib, *period)

@@ -13,7 +13,8 @@ from gpuvalet.store.history.file import HOUR_S
 from gpuvalet.store.history.people import Holdings, Scope
 
 # Each is a multiple of every narrower width of bucket, and divides every wider one.
-_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1200, 1800)
+_STEPS_S = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1200, 1800, *(hours * HOUR_S for hours in (1, 2, 3, 6, 12)))
+_DAY_S = 86400
 _EVER = 1 << 40
 _LEAST_GAP_S, _LEAST_GAP = 30, 0.005
 
@@ -36,7 +37,8 @@ def of_period(
     notes = list(_gaps(gpus, *period))
     if first > since + max(_LEAST_GAP_S, step_s):
         notes.insert(0, f"The first record of this period is from {_moment(first)}.")
-    if buckets and (buckets[0].start < math.floor(period[0]) or buckets[-1].end > math.ceil(until or _EVER)):
+    beyond_s = max(period[0] - buckets[0].start, buckets[-1].end - end) if buckets else 0
+    if beyond_s > max((period[1] - period[0]) * _LEAST_GAP, 1):
         notes.append(
             f"Old records are coarser, so this counts from {_moment(buckets[0].start)} to {_moment(buckets[-1].end)}."
         )
@@ -67,7 +69,7 @@ def of_job(database: Connection, job: int, submitted: float) -> Report:
 
 def _step_s(since: float, until: float) -> int:
     least_s = (until - since) / (MOST_POINTS - 2)
-    return next((step for step in _STEPS_S if step >= least_s), math.ceil(least_s / HOUR_S) * HOUR_S)
+    return next((step for step in _STEPS_S if step >= least_s), math.ceil(least_s / _DAY_S) * _DAY_S)
 
 
 def _gaps(gpus: Sequence[GpuUsage], since: float, until: float) -> Iterator[str]:
