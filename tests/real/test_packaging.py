@@ -11,6 +11,7 @@ import pytest
 from gpuvalet import __version__
 from tests.listeners import Webhook
 from tests.real.components import CHECKOUT, SYSTEM_PYTHON, require, run
+from tests.web.scraping import Web
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(300)]
 
@@ -63,6 +64,7 @@ def test_an_install_works_outside_the_checkout(request, make_machine, tmp_path, 
         machine.gpu("notify", "add", hook.url())
         machine.gpu("notify", "test")
         hook.hears("a test")
+    assert Web(machine).scrape().value("driver_up") == 1
 
 
 @pytest.mark.parametrize("python", [os.path.realpath(sys.executable), SYSTEM_PYTHON], ids=["this", "system"])
