@@ -14,7 +14,6 @@ class Overview:
 
     running: tuple[Job, ...] = ()
     waiting: int = 0
-    waiting_since: float | None = None  # of the oldest job that waits only for room
     kept: tuple[Grant, ...] = ()  # empty GPUs that are kept for the job `kept_for`
     kept_for: int | None = None
     bookings: tuple[Booking, ...] = ()  # those in force
@@ -27,6 +26,7 @@ class Overview:
     notices: tuple[str, ...] = ()  # what happened to the caller's work since they last looked
     daemon_is_down: bool = False
     problem: str | None = None  # why grants and bookings could not be found out
+    waiting_since: float | None = None  # of the oldest job that waits only for room
 
     @property
     def grants(self) -> list[Grant]:
