@@ -2,10 +2,17 @@ import os
 import platform
 import sys
 
-from bench import disk, history, queueing, status, traces
+from bench import disk, history, logs, queueing, status, traces
 from bench.setup import Setup
 
-PARTS = {"status": status.run, "queue": queueing.run, "traces": traces.run, "disk": disk.run, "history": history.run}
+PARTS = {
+    "status": status.run,
+    "queue": queueing.run,
+    "traces": traces.run,
+    "disk": disk.run,
+    "history": history.run,
+    "logs": logs.run,
+}
 
 
 def main() -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import repeat
 
@@ -30,7 +32,7 @@ _MOST_NAMED = 3
 def of_logs(paths: Sequence[str], columns: str | None, since: float | None, until: float | None) -> Report:
     selection, summary = Selection(since, until), Summary(_hour_of_week)
     skipped_lines, notes = 0, dict[str, list[str]]()
-    with progress_line() as show:
+    with progress_line() as show, _rare_collections():
         for path in paths:
             remarks = Remarks()
             selection.begin_file()
@@ -58,6 +60,17 @@ def samples(
         selection.begin_file()
         for read in read_log(path, columns, Remarks(), lambda share: None):
             yield from _rows(selection.choose(read)[1])
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Reading makes millions of short-lived tuples and no cycles, and each collection walks whole columns."""
+    before = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _rows(series: Series) -> Iterator[dict[str, object]]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from gpuvalet.probe.saved.dates import Dates
 from gpuvalet.probe.saved.readings import Quantity, cause_in, is_absent, measure
 
 _MOST_REMEMBERED = 85_000  # every MiB of an 80 GB card
+_MOST_WORTH_REMEMBERING = 2000  # beyond this, looking a number up takes longer than reading it
 _SECONDS = re.compile(r"(?<=\d:\d\d:)\d\d(?:\.\d{1,3})?(?!\d|[.,]\d)")
-_PLAIN = re.compile(r" ?(\d{1,9}(\.\d\d)?)(?: ?(%|MiB|W))?", re.ASCII)
+_NO_VALUE = re.compile(r"\[\D+\]|#[A-Z/0]+[!?]")  # the driver's errors, and a spreadsheet's
 
 Value = TypeVar("Value")
 
@@ -40,22 +42,42 @@ class Converter(dict[str, "Value | None"], Generic[Value]):
         return list(map(self.__getitem__, cells))
 
 
-def readings(quantity: Quantity, unit: str, decimal_mark: str | None) -> Converter[float]:
-    """`unit` is for the cells that have none."""
+class Readings(Converter[float]):
+    def __init__(self, quantity: Quantity, unit: str, decimal_mark: str | None) -> None:
+        """`unit` is for the cells that have none."""
+        super().__init__(self._reading)
+        self._quantity, self._unit, self._mark = quantity, unit, decimal_mark
+        self._own_unit = next((each for each in ("%", "MiB", "W") if each.lower() in quantity.units), "C")
+        self._is_unscaled = quantity.units.get(unit, 1) == 1
 
-    def convert(cell: str) -> float | None:
-        plain = _PLAIN.fullmatch(cell)
-        if plain and (not (named := (plain[3] or unit).lower()) or quantity.units.get(named) == 1):
-            value: float | None = float(plain[1])
-            if value is not None and value <= quantity.highest:
-                return value
+    def column(self, cells: Sequence[str]) -> list[float | None]:
+        if len(self) > _MOST_WORTH_REMEMBERING and (values := self._plain(cells)):
+            self.refused = set()
+            return values
+        return super().column(cells)
+
+    def _plain(self, cells: Sequence[str]) -> list[float | None]:
+        """The values, if all are written as nvidia-smi does."""
+        text = "\n".join(cells).replace(self._own_unit, "")
+        allowed = b"0123456789 \n." if self._mark == "." and self._own_unit == "W" else b"0123456789 \n"
+        if not self._is_unscaled or text.encode().translate(None, allowed):
+            return []
+        try:
+            values = list(map(float, text.split("\n")))
+        except ValueError:
+            return []
+        return list(values) if max(values) <= self._quantity.highest else []
+
+    def _reading(self, cell: str) -> float | None:
+        if values := self._plain([cell]):
+            return values[0]
         cell = cell.strip()
-        value = measure(f"{cell} {unit}" if cell[-1:].isdigit() else cell, quantity, decimal_mark)
-        if value is None and not (is_absent(cell) or cause_in(cell) or re.fullmatch(r"\[\D+\]|#\D+[!?]", cell)):
+        if self._own_unit == "MiB" and self._is_unscaled and self._mark is None:
+            cell = re.sub(r"[.,](?=000(?: ?MiB)?$)", "", cell)  # nvidia-smi counts them whole
+        value = measure(f"{cell} {self._unit}" if cell[-1:].isdigit() else cell, self._quantity, self._mark)
+        if value is None and not (is_absent(cell) or cause_in(cell) or _NO_VALUE.fullmatch(cell)):
             raise ValueError(cell)
         return value
-
-    return Converter(convert)
 
 
 class Stamps:
@@ -78,6 +100,13 @@ class Stamps:
         if not (match := _SECONDS.search(first)):
             return self._whole.column(cells)
         start, end = match.span()
+        if end == len(first) and set(map(len, cells)) == {end}:
+            with suppress(TypeError, ValueError):
+                known = self._minutes
+                return [known[cell[:start]] + float(cell[start:]) for cell in cells]  # type: ignore[operator]
+        if "" in cells:  # the further GPUs of a loop
+            dated = iter(self.column(list(filter(None, cells))))
+            return [next(dated) if cell else None for cell in cells]
         minutes = self._minutes.column([f"{cell[:start]}\n{cell[end:]}" for cell in cells])
         seconds = self._seconds.column([cell[start:end] or "0" for cell in cells])
         return [

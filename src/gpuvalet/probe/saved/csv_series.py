@@ -10,24 +10,32 @@ from gpuvalet.model.series import READINGS, Series
 from gpuvalet.probe.delimited import split_cells
 from gpuvalet.probe.saved.columns import Header
 from gpuvalet.probe.saved.csv_log import find_header
+from gpuvalet.probe.saved.dates import find_clock
 from gpuvalet.probe.saved.headerless import header_for
 from gpuvalet.probe.saved.query_rows import QueryRows
-from gpuvalet.probe.saved.remarks import CUT_OFF, Remarks
+from gpuvalet.probe.saved.remarks import CUT_OFF, NO_ROW, Remarks
+from gpuvalet.probe.text_stream import HOLE
 
 _OPENING_LINES = 300
+_LINES_BELOW = 40
 _MOST_TITLE_LINES = 10
 _MOST_QUERIES = 4  # remembered at once
+_NAME = r"[a-z_.]{4,60}(?: \[\S{1,4}\])?"
+_DATED_NAMES = re.compile(rf"(?m)^(.{{8,80}}?), ?({_NAME}(?:, {_NAME}){{0,60}})$")
+_VALUE = re.compile(rf'\d ?(?:%|MiB)|(?:^|[,;\t])[ "]*(?:[-\d][-\d:. ]*|\[.{{3,30}}\])"?(?:[,;\t]|$)|{HOLE}')
 _ERROR = re.compile(r"(?i)\b(?:failed|unable|error|not found|no devices)\b")
 
 
 class CsvSeries:
-    def __init__(self, header: Header, remarks: Remarks, title_lines: int) -> None:
+    def __init__(self, header: Header, remarks: Remarks, title_lines: int, dated_names: str = "") -> None:
+        """`dated_names` is the header as nvidia-smi repeats it after each date, in a loop that lacks noheader."""
+        self._dated_names = dated_names
         self._header, self._remarks, self._title_lines = header, remarks, title_lines
         self._queries: dict[tuple[str, ...], QueryRows] = {}
 
     def read(self, blocks: Iterable[str]) -> Iterator[Series]:
         line, before = 1, ""
-        for text in blocks:
+        for text in _dates_moved_down(blocks, self._dated_names) if self._dated_names else blocks:
             if line == 1:
                 text = "\n" * self._title_lines + text.split("\n", self._title_lines)[-1]
             if text.endswith("\n"):
@@ -42,13 +50,17 @@ class CsvSeries:
         query = self._query(text)
         cells = query.split(text)
         changes = [(0, self._header)]
+        lines = text.split("\n")[:-1] if cells.headers else []
         for at, header in cells.headers:
-            if _key(header) != _key(changes[-1][1]):
+            if _key(header) == _key(changes[-1][1]):
+                continue
+            if _takes_over(header, changes[-1][1], lines[at + 1 : at + _LINES_BELOW]):
                 changes.append((at, header))
+            else:
+                cells.skipped.append((at, NO_ROW))
         if len(changes) == 1:
             yield from query.series(cells, text, line)
             return
-        lines = text.split("\n")[:-1]
         for (start, header), (end, _) in pairwise([*changes, (len(lines), changes[-1][1])]):
             self._header = header
             if part := "".join(f"{each}\n" for each in lines[start:end]):
@@ -88,7 +100,11 @@ class CsvSeries:
 def csv_series(head: str, columns: str | None, remarks: Remarks) -> CsvSeries | None:
     """A reader for the log that begins with `head`; None if that is no CSV."""
     lines = head.split("\n")
-    found = find_header(lines, range(len(lines)))
+    if (dated := _DATED_NAMES.search("\n".join(lines[:_OPENING_LINES]))) and find_clock(dated[1]) and "." in dated[2]:
+        rows = next(_dates_moved_down([head], dated[2])).split("\n")
+        if header := header_for(rows, dated[2], remarks):
+            return CsvSeries(header, remarks, 0, dated[2])
+    found = _first_header(lines)
     header = found[1] if found else header_for(lines, columns, remarks)
     if header is None:
         return None
@@ -96,9 +112,42 @@ def csv_series(head: str, columns: str | None, remarks: Remarks) -> CsvSeries | 
         remarks.note("The log has a header, which is followed instead of --columns.")
     # A title above the header or the first row is no loss. Rows and errors are.
     above = lines[: found[0]] if found else lines[:_MOST_TITLE_LINES]
-    row = re.compile(r'\d(?: ?%| MiB)|[,;\t] *"?[\d\[][^,;\t]{0,8}(?:[,;\t]|$)|^[-\d:. ]+$|\x1a')
-    titles = next((at for at, line in enumerate(above) if row.search(line) or _ERROR.search(line)), len(above))
+    titles = next((at for at, line in enumerate(above) if _VALUE.search(line) or _ERROR.search(line)), len(above))
     return CsvSeries(header, remarks, titles if titles <= _MOST_TITLE_LINES and titles < len(lines) - 1 else 0)
+
+
+def _first_header(lines: Sequence[str]) -> tuple[int, Header] | None:
+    """A script may begin with a table, or with a query of what never changes."""
+    places = [at for at, line in enumerate(lines) if not line.rstrip().endswith("|")]
+    first = find_header(lines, places)
+    if first and not first[1].columns.keys() & READINGS:
+        later = find_header(lines, (at for at in places if at > first[0]))
+        return later if later and later[1].columns.keys() & READINGS else first
+    return first
+
+
+def _takes_over(new: Header, old: Header, below: Sequence[str]) -> bool:
+    """Whether the log goes on under `new`. If not, that was another command's output in between."""
+    if not new.columns.keys() & READINGS:
+        return False
+    fits_new = fits_old = 0
+    for line in below:
+        if tuple(split_cells(line, old.separator)) == old.cells:
+            break
+        fits_new += len(split_cells(line, new.separator)) == len(new.cells)
+        fits_old += len(split_cells(line, old.separator)) == len(old.cells)
+    return fits_new >= fits_old
+
+
+def _dates_moved_down(blocks: Iterable[str], names: str) -> Iterator[str]:
+    """Each date goes from its header to the row below. The lines keep their numbers."""
+    pattern, date = re.compile(rf"(?m)^(.*, ?){re.escape(names)}\n"), ""
+    for block in blocks:
+        text, end, date = pattern.sub(r"\n\1", date + block).rpartition("\n")
+        if end:
+            yield text + end
+    if date:
+        yield date
 
 
 def _key(header: Header) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ class Dates:
     def __init__(self, remarks: Remarks) -> None:
         self._remarks = remarks
         self._is_day_first: bool | None = None
-        self._has_doubted = False
+        self._has_doubted = self._has_clocks = False
 
     def learn_order(self, texts: Iterable[str]) -> None:
         if self._is_day_first is None:
@@ -56,10 +56,11 @@ class Dates:
         if not (clock := find_clock(text)):
             return self._of_number(text)
         before, after = text[: clock.start()], text[clock.end() :]
-        if _CLOCK.search(after):
-            return None
         if offset := _OFFSET.search(after):
             after = f"{after[: offset.start()]} {after[offset.end() :]}"
+        if _CLOCK.search(after):
+            return None
+        self._has_clocks = True
         hour, minute, second = int(clock[1]), int(clock[2]), float((clock[3] or "0").replace(",", "."))
         if clock[4]:  # 53:51.4 is all that a spreadsheet keeps of nvidia-smi's timestamp
             return self._undated(text, hour * 60 + minute + float(clock[4]))
@@ -74,18 +75,19 @@ class Dates:
             return self._undated(text, seconds)
         if not re.search(r"\d{4}", rest):
             self._remarks.note("The years have two digits, and are taken to stand last in the date.")
-        midnight = datetime.combine(days[0], datetime.min.time(), self._zone(offset, after))
+        midnight = datetime.combine(days[0], datetime.min.time(), self._zone(offset, rest))
         moment = (midnight + timedelta(seconds=seconds)).timestamp()
         return moment if EARLIEST <= moment < LATEST else self._undated(text, seconds)
 
     def _of_number(self, text: str) -> float | None:
         if (moment := parse_time(text)) is not None:
+            self._has_clocks = True
             return moment
         for number in number_meanings(text, "."):
             if int(number) in _SPREADSHEET_DAYS and not number.is_integer():
                 self._remarks.note("The times are taken as a spreadsheet's count of days.")
                 return round((datetime(1899, 12, 30) + timedelta(days=number)).timestamp(), 3)
-            return self._undated(text, number) if 0 <= number < EARLIEST else None
+            return self._undated(text, number) if 0 <= number < EARLIEST and not self._has_clocks else None
         return None
 
     def _undated(self, text: str, seconds: float) -> float:
@@ -102,7 +104,8 @@ class Dates:
                 return timezone(timedelta(seconds=-(time.timezone if name == time.tzname[0] else time.altzone)))
             if name in _ZONE_HOURS:
                 return timezone(timedelta(hours=_ZONE_HOURS[name]))
-            self._remarks.note(f"Times in {name} are taken as local; set TZ if the log is from another zone.")
+            if not _meanings("month", name) | _meanings("weekday", name):
+                self._remarks.note(f"Times in {name} are taken as local; set TZ if the log is from another zone.")
         return None
 
 

@@ -123,6 +123,10 @@ def _guess(rows: Sequence[Sequence[str]], is_dated: bool) -> list[str]:
     def refusal(cause: str) -> BadInput:
         return BadInput(f"it has no header, and {cause}: {quoted(', '.join(rows[0]))}.", NAME_THEM)
 
+    if any(re.search(r"\d (?:%|MiB|W) \d", cell) for cell in rows[0]):
+        raise BadInput(
+            "several GPUs run together on one line.", 'Log them in quotes: echo "$(date), $(nvidia-smi ...)".'
+        )
     if not _BY_UNIT.keys() & set(kinds):
         if is_dated and len(kinds) == 2 and set(kinds) <= {_NUMBER, "absent"} and _is_load_and_memory(*values):
             return ["utilization.gpu", "memory.used"]
@@ -152,11 +156,11 @@ def _guess(rows: Sequence[Sequence[str]], is_dated: bool) -> list[str]:
 def _is_load_and_memory(loads: Sequence[float], memories: Sequence[float]) -> bool:
     # No work fits in 100 MiB, so such a second column is a temperature or a percentage, unless the GPU stood empty.
     is_memory = max(memories, default=0) > 100 or max(loads, default=0) == 0
-    return max(loads, default=0) <= 100 and is_memory and not (len(set(loads)) > 1 and _is_index(loads))
+    return max(loads, default=0) <= 100 and is_memory and not (_is_index(loads) and {0, 1} <= set(loads))
 
 
 def _is_index(values: Sequence[float]) -> bool:
     cycle = sorted(set(values))
     following = dict(zip(cycle, [*cycle[1:], *cycle[:1]], strict=True))
     in_turn = sum(following[one] == other for one, other in pairwise(values))
-    return cycle[-1] < 16 and in_turn >= 0.8 * (len(values) - 1)
+    return bool(cycle) and cycle[-1] < 16 and in_turn >= 0.8 * (len(values) - 1)

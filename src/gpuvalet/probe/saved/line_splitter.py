@@ -11,10 +11,12 @@ from itertools import compress, count
 from gpuvalet.model.series import READINGS
 from gpuvalet.probe.delimited import MAX_LINE_CHARS, split_cells
 from gpuvalet.probe.saved.columns import Header, may_be_header, parse_header
+from gpuvalet.probe.saved.dates import find_clock
 from gpuvalet.probe.saved.remarks import CUT_OFF, NO_ROW, TORN
 from gpuvalet.probe.text_stream import HOLE
 
 _NUMERIC = (*READINGS, "index", "memory_total_mib")
+_EPOCH = re.compile(r"\d{10}")
 
 
 @dataclass
@@ -52,6 +54,26 @@ class LineSplitter:
 
     def split(self, text: str) -> Cells:
         """`text` ends with a line break."""
+        return self._all_regular(text) or self._by_line(text)
+
+    def _all_regular(self, text: str) -> Cells | None:
+        """Several times quicker than the pattern, for the blocks in which nothing is amiss."""
+        separator, lines, step = self._header.separator, text.count("\n"), self._width + 1
+        if separator == " " or text.count(separator) != lines * (self._width - 1) or '"' in text or HOLE in text:
+            return None
+        cells = text.replace("\n", f"{separator}\n{separator}").split(separator)
+        if cells[self._width :: step].count("\n") != lines:
+            return None
+        if self._last_unit and text.count(f"{self._last_unit}\n") != lines:
+            return None
+        columns = {name: cells[at:-1:step] for name, at in self._positions.items()}
+        if self._is_loop and "" in cells[self._width - 1 :: step]:  # a spreadsheet pads the undated lines
+            return None
+        witness = next((columns[name] for name in ("index", *_NUMERIC) if name in columns), [""])
+        is_regular = all(cell.lstrip()[:1].isdigit() or cell.endswith("N/A]") for cell in set(witness))
+        return Cells(range(lines), dict(columns)) if is_regular else None
+
+    def _by_line(self, text: str) -> Cells:
         rows = self._pattern.findall(text)
         found = Cells(range(len(rows)))
         *columns, odd = zip(*rows, strict=True)
@@ -75,7 +97,7 @@ class LineSplitter:
             return None
         if may_be_header(line) and (header := _header_in(line)):
             found.headers.append((at, header))
-        elif line.startswith(("#", "sep=")) and not line.startswith(("#N/A", "#VALUE", "##")):
+        elif line.startswith(("#", "sep=", "```")) and not line.startswith(("#N/A", "#VALUE", "##")):
             pass  # dmon's line of units, or a remark
         elif not (cells := self._fitted(line)):
             found.skipped.append((at, NO_ROW))
@@ -89,9 +111,10 @@ class LineSplitter:
         if len(line) > MAX_LINE_CHARS:
             return None
         cells = split_cells(line, self._header.separator)
-        while len(cells) > (0 if self._is_loop else self._width) and not cells[-1]:
+        may_be_undated = self._is_loop and not (find_clock(cells[0]) or _EPOCH.match(cells[0]))
+        while len(cells) > (0 if may_be_undated else self._width) and not cells[-1]:
             cells.pop()
-        if self._is_loop and (extra := len(cells) - self._width + 1) >= 0:
+        if self._is_loop and (extra := len(cells) - self._width + 1) >= (not may_be_undated):
             cells = [", ".join(filter(None, cells[:extra])), *cells[extra:]]
         if not self._width <= len(cells) <= len(self._header.cells):
             return None
@@ -106,5 +129,5 @@ def _lacks_unit(cells: Sequence[str]) -> bool:
 
 @lru_cache(maxsize=64)
 def _header_in(line: str) -> Header | None:
-    header = parse_header(line)
+    header = None if line.rstrip().endswith("|") else parse_header(line)  # a table's headings are none
     return header if header and header.is_distinct and header.columns.keys() & _NUMERIC else None

@@ -37,7 +37,7 @@ class Rounds:
                 self.size, self._pause_s = _size_by_pauses(times)
                 sign = "the times"
         if times is None and sign in ("", "the count of rows"):
-            self.size, sign = _size_by_likeness(readings), "how its readings repeat"
+            self.size, sign = size_by_likeness(readings), "how its readings repeat"
         if not self.size:
             raise BadInput("nothing says whether its rows are different GPUs or samples over time.", ADD_INDEX)
         if times is not None and len(groups) > 1:
@@ -109,7 +109,7 @@ def _size_by_pauses(times: Sequence[float]) -> tuple[int, float]:
     return size if size <= MAX_GUESSED_GPUS and count >= max(0.75 * len(sizes), 3) else 0, pause_s
 
 
-def _size_by_likeness(readings: Sequence[Sequence[float | None]]) -> int:
+def size_by_likeness(readings: Sequence[Sequence[float | None]]) -> int:
     """The distance at which rows are most alike, since a GPU changes less than GPUs differ; 0 if none stands out."""
     columns = [[value or 0 for value in column] for column in readings]
     count = len(columns[0]) if columns else 0

@@ -16,14 +16,15 @@ from gpuvalet.probe.saved import converters
 from gpuvalet.probe.saved.columns import Header
 from gpuvalet.probe.saved.dates import Dates, find_clock
 from gpuvalet.probe.saved.line_splitter import Cells, LineSplitter
-from gpuvalet.probe.saved.numbering import ROWS_COMPARED, Loop, Rounds
+from gpuvalet.probe.saved.numbering import ROWS_COMPARED, Loop, Rounds, size_by_likeness
 from gpuvalet.probe.saved.readings import QUANTITIES, is_absent, plain_text, split_unit
-from gpuvalet.probe.saved.remarks import NO_ROW, TORN, Remarks
+from gpuvalet.probe.saved.remarks import BAD_CELL, NO_GPU, TORN, Remarks
 from gpuvalet.probe.saved.rows import INDEX, Row
 from gpuvalet.probe.saved.times import EARLIEST
 
 _FIELDS = (*READINGS, "index", "bus_id", "uuid", "name", "memory_total_mib", "time", "date")
 _OWN_STAMP = re.compile(r"\d{4}/\d\d/\d\d \d\d:\d\d:\d\d\.\d{3}")
+_WORDY = re.compile(r"[^\W\d_]{3}")
 _IDENTITIES = {"bus_id": r"[0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.\d", "uuid": r"(?:GPU|MIG)-\S+"}
 
 Table = dict[str, Sequence[Any]]  # columns of one length
@@ -55,7 +56,7 @@ class QueryRows:
         )
         mark = find_decimal_mark(split_unit(cell)[0] for row in rows for cell in row[self._is_loop :])
         self._values = {
-            name: converters.readings(QUANTITIES[name], column.unit, mark)
+            name: converters.Readings(QUANTITIES[name], column.unit, mark)
             for name, column in chosen.items()
             if name in QUANTITIES
         }
@@ -100,7 +101,8 @@ class QueryRows:
             table.update(time=times, stamp=stamps)
             if None in times:
                 bad.update(at for at, time in enumerate(times) if time is None and (stamps[at] or not self._is_loop))
-        return _without(table, [at not in bad for at in range(len(cells.lines))], skipped) if bad else table
+        skipped += [(cells.lines[at], BAD_CELL) for at in bad]
+        return _only(table, [at not in bad for at in range(len(cells.lines))]) if bad else table
 
     def _identify(self, cell: str) -> int | str:
         if self._identity == "index":
@@ -114,7 +116,7 @@ class QueryRows:
         headers = [at for at, _ in cells.headers]
         undated = table["stamp"].count("") if self._is_loop else 0
         if not (self._identity or self._rounds or self._loop.size) and undated < len(table["line"]) / 4:
-            dated = _without(table, list(map(bool, table["stamp"])), []) if undated else table
+            dated = _only(table, list(map(bool, table["stamp"]))) if undated else table
             self._rounds = self._find_rounds({name: each[:ROWS_COMPARED] for name, each in dated.items()}, headers)
         if self._is_loop and (undated or not self._rounds or self._rounds.size == 1):
             lines = text.split("\n") if skipped else []
@@ -124,7 +126,8 @@ class QueryRows:
                 self._remarks.note("The undated lines after a dated one are taken as its further GPUs.")
             table.setdefault("gpu", numbers)
             if None in numbers:
-                table = _without(table, [number is not None for number in numbers], skipped)
+                skipped += [(at, NO_GPU) for at, number in zip(table["line"], numbers, strict=True) if number is None]
+                table = _only(table, [number is not None for number in numbers])
         if self._rounds and (self._rounds.size > 1 or "gpu" not in table):
             table["gpu"] = self._rounds.number(table["line"], headers, table.get("time"))
         elif self._identity in _IDENTITIES:
@@ -138,7 +141,7 @@ class QueryRows:
         table.pop("stamp", None)
         return table
 
-    def _find_rounds(self, table: Table, headers: Sequence[int]) -> Rounds:
+    def _find_rounds(self, table: Table, headers: Sequence[int]) -> Rounds | None:
         times = table.get("time")
         told = {name: table[name] for name in ("time", "name", "memory_total_mib") if name in table}
         rows = [
@@ -146,6 +149,9 @@ class QueryRows:
             for at, line in enumerate(table["line"])
         ]
         readings = [table[name] for name in self._values]
+        # `date` counts whole seconds, so a quick loop on one GPU repeats its stamps as several GPUs would.
+        if self._is_loop and _WORDY.search(table["stamp"][0]) and size_by_likeness(readings) <= 1:
+            return None
         return Rounds(rows, [at for at in headers if at < rows[-1].line], times, readings, self._remarks)
 
 
@@ -154,8 +160,7 @@ def _breaks_a_sample(line: str) -> bool:
     return bool(find_clock(line) or re.match(r" ?\d+(?: ?%|,)|Unable to determine", line))
 
 
-def _without(table: Table, wanted: Sequence[bool], skipped: list[tuple[int, str]]) -> Table:
-    skipped += [(line, NO_ROW) for line, is_wanted in zip(table["line"], wanted, strict=True) if not is_wanted]
+def _only(table: Table, wanted: Sequence[bool]) -> Table:
     return {name: list(compress(column, wanted)) for name, column in table.items()}
 
 

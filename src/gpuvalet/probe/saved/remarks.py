@@ -8,6 +8,7 @@ from gpuvalet.probe.text_file import quoted
 from gpuvalet.probe.text_stream import HOLE
 
 CUT_OFF, TORN, NO_ROW = "is cut off", "was torn by a crash", "is not a sample"
+BAD_CELL, NO_GPU = "has a value or a time that cannot be read", "cannot be told to be of any one GPU"
 
 _MOST_NOTES = 20
 

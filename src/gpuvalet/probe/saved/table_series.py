@@ -25,7 +25,7 @@ Sampled = tuple[int, str | None, str | None, float | None, Sequence[Any]]  # ind
 
 def table_series(blocks: Iterable[str], remarks: Remarks) -> Iterator[Series]:
     """A GPU's readings are in the line below its name, so no other line of a table needs parsing."""
-    values = [converters.readings(QUANTITIES[field], "", ".") for field in _FIELDS]
+    values = [converters.Readings(QUANTITIES[field], "", ".") for field in _FIELDS]
     number, time, above, named = 0, None, None, ""
     for text in blocks:
         samples: list[Sampled] = []
