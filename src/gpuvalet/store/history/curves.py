@@ -61,8 +61,9 @@ def of_job(database: Connection, spans: Sequence[Span], step_s: int, scope: Scop
             is_alone = held >= card.held_ms * _ALONE
             if is_alone and memory is None:
                 own = own._replace(memory_mib=card.memory_mib)
-            if not is_alone or not card.load_ms:
-                own = own._replace(load_ms=load_ms, load_pct_ms=min(load, 100 * load_ms))
+            if load or not is_alone or not card.load_ms:
+                known_ms = max(load_ms, used + idle if load_ms else idle)
+                own = own._replace(load_ms=known_ms, load_pct_ms=min(load, 100 * known_ms))
             elif card.held_ms < card.ms:  # the card's rest before and after is not the job's
                 own = own._replace(load_ms=min(card.load_ms, max(held, card.load_pct_ms // 100)))
             parts[gpu, start - start % step_s].append(own)

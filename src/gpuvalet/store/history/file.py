@@ -111,6 +111,8 @@ def explained(path: str) -> Iterator[None]:
     except (sqlite3.OperationalError, OSError) as error:
         raise (Locked if "locked" in str(error) else StoreFailure)(f"cannot use {path}: {error}.") from None
     except sqlite3.DatabaseError as error:
+        if "closed database" in str(error):  # by another request's failure, between two pages of this one
+            raise StoreFailure(f"{path} failed or was replaced while it was read.", "Try again.") from None
         if type(error) is not sqlite3.DatabaseError:  # its subclasses are our own mistakes
             raise
         raise StoreFailure(f"{path} is damaged: {error}.", "Move it aside to begin a new history.") from None

@@ -33,7 +33,7 @@ def of_period(
     users, services = holdings.users(since, end), holdings.services()
     # A daemon that was started to answer has a moment of history by then.
     if not users and not services and all((gpu.watched_hours or 0) * HOUR_S < 1 for gpu in gpus):
-        return Report("history", title, since, now if until is None else until, notes=("Nothing was recorded then.",))
+        return Report("history", title, since, now if until is None else until)
     notes = list(_gaps(gpus, *period))
     if first > since + max(_LEAST_GAP_S, step_s):
         notes.insert(0, f"The first record of this period is from {_moment(first)}.")
