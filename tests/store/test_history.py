@@ -128,6 +128,16 @@ def test_the_day_on_which_summer_time_ends_has_25_hours_and_one_report(past, ber
     assert time.localtime(last_period_end("month", 8, monday))[:4] == (2026, 10, 1, 0)
 
 
+def test_a_rush_of_changes_is_sampled_and_its_hours_still_add_up(past):
+    stretches = []
+    for turn in range(10_000):
+        sample = Snapshot((card(process("ana" if turn % 7 < 3 else "bo")),))
+        stretches += past.keeper.step(past.moment, past.now, sample, 2, {}, {})
+        past.wait(0.0036)
+    past.add(stretches + past.keeper.cut(past.moment, past.now))
+    assert len(stretches) < 400 and past.report().gpus[0].held_hours == pytest.approx(0.01, rel=1e-3)
+
+
 def test_a_silent_or_failing_driver_and_a_suspend_are_gaps(past):
     for trouble in ("silence", "failure", "suspend"):
         past.live(600, card(process("ana")), every=2)

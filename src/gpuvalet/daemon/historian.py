@@ -12,7 +12,7 @@ from gpuvalet.daemon.clerks import Clerks
 from gpuvalet.daemon.events import Events
 from gpuvalet.daemon.job_files import JobFiles
 from gpuvalet.daemon.ledger import Ledger
-from gpuvalet.daemon.timekeeper import Timekeeper
+from gpuvalet.daemon.timekeeper import LEAST_STRETCH_S, Timekeeper
 from gpuvalet.model.config import Config
 from gpuvalet.model.job import FAILED, QUEUED, Job
 from gpuvalet.model.snapshot import Snapshot
@@ -52,6 +52,8 @@ class Historian:
         self._stretches += self._timekeeper.step(
             moment, self._clock(), sample, interval_s, ledger.running, ledger.services
         )
+        if self._timekeeper.is_behind:
+            self._events.wake_in(LEAST_STRETCH_S)
         self._take_changes()
         self.clerks.reap()
         if self._settling:

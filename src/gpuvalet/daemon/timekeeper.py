@@ -6,9 +6,12 @@ from gpuvalet.model.job import Job
 from gpuvalet.model.service import FAILED, UP, Standing
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.model.tally import Stretch
+from gpuvalet.policy.pace import Pace
 from gpuvalet.policy.shares import reading_of
 
 _LATE_S = 2.0  # beyond twice its interval
+# In a rush of tiny jobs, following every change would slow the queue.
+LEAST_STRETCH_S, _BURST = 0.1, 20
 
 
 class Timekeeper:
@@ -22,6 +25,9 @@ class Timekeeper:
         self._sampled_at = self._interval_s = 0.0
         self._jobs: set[int] = set()
         self._up: set[str] = set()
+        self._pace = Pace(_BURST, LEAST_STRETCH_S)
+        self._put_off: Snapshot | None = None
+        self.is_behind = False  # then it wants another step soon
 
     def step(
         self,
@@ -37,8 +43,13 @@ class Timekeeper:
         down = tuple(name for name, each in services.items() if each.is_returning or each.state == FAILED)
         aside = tuple(name for name in down if name in self._up)
         self._up = {name for name, each in services.items() if each.state == UP}
-        if not sample and running.keys() == self._jobs and down == self._open.down:
-            return []
+        sample = sample or self._put_off
+        if down == self._open.down:
+            has_changed = bool(sample) or running.keys() != self._jobs
+            if not has_changed or not self._pace.allows(moment):
+                self._put_off, self.is_behind = sample, has_changed
+                return []
+        self._put_off, self.is_behind = None, False
         ended = self.cut(moment, now)
         if sample:
             self._snapshot, self._sampled_at, self._interval_s = sample, moment, interval_s
