@@ -79,7 +79,7 @@ def test_completion_offers_commands_and_options(machine):
         env = {"_ARGCOMPLETE": "1", "COMP_LINE": line, "COMP_POINT": str(len(line)), "_ARGCOMPLETE_IFS": " "}
         return machine.spawn(["bash", "-c", "gpu 8>&1"], env=env).communicate()[0].split()
 
-    assert offered("gpu re") == ["release", "rerun", "resume"]
+    assert offered("gpu re") == ["release", "rerun", "report", "resume"]
     assert offered("gpu submit --ea") == ["--each"]
     assert "gpuvalet" in machine.gpu("completion", "bash").stdout
 

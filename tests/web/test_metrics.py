@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from gpuvalet.cli.views.services import state_of
 from gpuvalet.model.job import RUNNING, Grant, Job, Request
 from gpuvalet.model.overview import Overview
 from gpuvalet.model.service import TRANSITIONS, Service, Sighting, Standing
@@ -115,7 +114,7 @@ def test_the_queue_is_absent_when_it_cannot_be_seen():
 def test_a_service_has_the_state_that_the_command_shows(state):
     for asleep, is_up in ((False, True), (True, None)):
         standing = Standing(Service("vllm"), state, asleep=asleep, sighting=Sighting(is_up))
-        assert scrape(services=(standing,)).state("service", service="vllm") == state_of(standing)
+        assert scrape(services=(standing,)).state("service", service="vllm") == standing.shown_state
 
 
 @pytest.mark.parametrize("path", ["monitoring/alerts.yml", "monitoring/grafana-dashboard.json"])

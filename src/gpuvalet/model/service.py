@@ -115,6 +115,14 @@ class Standing:
         return self.service.is_unnamed or self.pidfile_flaw is not None
 
     @property
+    def shown_state(self) -> str:
+        if self.state == UP:
+            return "running" if self.sighting.is_up else "unknown"
+        if self.state == ASIDE and self.asleep:
+            return "asleep"
+        return STOPPING if self.state == DOZING else self.state
+
+    @property
     def is_returning(self) -> bool:
         """Whether its room is held for it."""
         return self.state in (DOZING, STOPPING, ASIDE, STARTING) and not self.stays_down

@@ -7,7 +7,6 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 
 from gpuvalet import __version__
-from gpuvalet.model import service
 from gpuvalet.model.job import Grant
 from gpuvalet.model.snapshot import Gpu
 from gpuvalet.model.text import printable
@@ -118,17 +117,8 @@ def _queue(view: View) -> Iterator[Metric]:
 
 
 def _services(view: View) -> Iterator[Metric]:
-    states = [({"service": each.name}, service_state(each)) for each in view.overview.services]
+    states = [({"service": each.name}, each.shown_state) for each in view.overview.services]
     yield _states("service_state", SERVICE_STATES, states)
-
-
-def service_state(standing: service.Standing) -> str:
-    """In the words of `gpu service list`."""
-    if standing.state == service.UP:
-        return "running" if standing.sighting.is_up else "unknown"
-    if standing.state == service.ASIDE and standing.asleep:
-        return "asleep"
-    return service.STOPPING if standing.state == service.DOZING else standing.state
 
 
 def _states(name: str, states: Sequence[str], rows: Iterable[tuple[Labels, str]]) -> Metric:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from gpuvalet.cli.terminal import Screen
 from gpuvalet.cli.views.times import clock, iso
 from gpuvalet.model.overview import Overview
-from gpuvalet.model.service import ASIDE, DOZING, FAILED, STARTING, STOPPED, STOPPING, UP, Standing
+from gpuvalet.model.service import DOZING, FAILED, STARTING, STOPPED, STOPPING, UP, Standing
 from gpuvalet.model.text import fit, printable, width, wrap
 from gpuvalet.model.units import format_duration, format_memory, listed
 
@@ -18,14 +18,6 @@ if TYPE_CHECKING:
 
 _STYLES = {"running": "green", "stopped": "dim", "failed": "red", "unknown": "red"}
 _HEADINGS = ("SERVICE", "STATE", "PRIORITY", "GPU", "MEMORY", "MANAGER")
-
-
-def state_of(standing: Standing) -> str:
-    if standing.state == UP:
-        return "running" if standing.sighting.is_up else "unknown"
-    if standing.state == ASIDE and standing.asleep:
-        return "asleep"
-    return STOPPING if standing.state == DOZING else standing.state
 
 
 def whereabouts(standing: Standing) -> str:
@@ -43,7 +35,7 @@ def whereabouts(standing: Standing) -> str:
     if not standing.jobs:
         return f"is about to return{held}"
     jobs = f"job {standing.jobs[0]} ends" if len(standing.jobs) == 1 else f"jobs {listed(map(str, standing.jobs))} end"
-    return f"is {state_of(standing)}, and returns when {jobs}"
+    return f"is {standing.shown_state}, and returns when {jobs}"
 
 
 def alarms(overview: Overview) -> Iterator[str]:
@@ -60,7 +52,7 @@ def alarms(overview: Overview) -> Iterator[str]:
 def standing_fields(standing: Standing) -> dict[str, object]:
     return {
         "name": standing.name,
-        "state": state_of(standing),
+        "state": standing.shown_state,
         "priority": standing.service.priority,
         "jobs": standing.jobs,
         "since": iso(standing.since or None),
@@ -89,7 +81,7 @@ def table(rows: Sequence[tuple[Standing, Record]], screen: Screen) -> list[str]:
     cells = [
         (
             standing.name,
-            state_of(standing),
+            standing.shown_state,
             standing.service.priority,
             ",".join(map(str, _gpus(standing, facts))) or "-",
             format_memory(facts["memory_mib"]) if facts["memory_mib"] else "-",

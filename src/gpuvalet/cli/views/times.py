@@ -6,7 +6,8 @@ import time
 def iso(moment: float | None) -> str | None:
     if moment is None:
         return None
-    text = time.strftime(f"%Y-%m-%dT%H:%M:%S.{int(moment % 1 * 1000):03}%z", time.localtime(moment))
+    seconds, milliseconds = divmod(round(moment * 1000), 1000)
+    text = time.strftime(f"%Y-%m-%dT%H:%M:%S.{milliseconds:03}%z", time.localtime(seconds))
     return f"{text[:-2]}:{text[-2:]}"
 
 
