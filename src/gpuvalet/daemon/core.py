@@ -100,7 +100,7 @@ class Daemon:
             with logged_failures():
                 self.scheduler.plan_and_act(self.config)
             with logged_failures():
-                self.observer.tell_of_intruders()
+                self.observer.tell_of_intruders(self.config)
             self.events.wake_in(0)  # for the requests that wait on the plan
         with logged_failures():
             self.notifier.step(self.config, sample)

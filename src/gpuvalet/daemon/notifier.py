@@ -80,6 +80,9 @@ class Notifier:
                 return uid not in muted
             return (notice.for_admins or of_everyone) and self._accounts.of(uid).is_admin(config)
 
+        def told(uid: int) -> str:
+            return self._accounts.told(uid, text, config, begins_with_own=uid == notice.uid)
+
         endpoints = [
             Endpoint(url, os.geteuid()) for url in config.notify.urls if notice.kind not in config.notify.muted
         ]
@@ -88,9 +91,9 @@ class Notifier:
                 endpoints.append(Endpoint(own.url, own.uid, own.id))
         # A channel that several have named gets it once.
         for endpoint in {endpoint.url: endpoint for endpoint in reversed(endpoints)}.values():
-            self.outbox.post(endpoint, notice.kind, text)
+            self.outbox.post(endpoint, notice.kind, told(endpoint.uid))
         for uid in filter(hears, terminals.logged_in() if notice.on_terminals else ()):
-            terminals.tell(uid, text, is_routine=notice.is_routine)
+            terminals.tell(uid, told(uid), is_routine=notice.is_routine)
 
     def _raise_alarms(self, config: Config, snapshot: Snapshot) -> None:
         episodes, begun = alarms.review(snapshot, list(self._ledger.running.values()), self._episodes, config.notify)

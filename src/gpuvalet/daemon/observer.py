@@ -98,7 +98,7 @@ class Observer:
         """Sample briskly for the next few seconds: memory is about to come or go."""
         self._hurry_until = time.monotonic() + _BRISK_FOR_S
 
-    def tell_of_intruders(self) -> None:
+    def tell_of_intruders(self, config: Config) -> None:
         """Once for each process that is on a GPU booked by somebody else, tell both."""
         found = list(intruders(self.snapshot, self._ledger.bookings, self._clock())) if self.snapshot else []
         fresh = {
@@ -108,14 +108,11 @@ class Observer:
         for booking, device, process in fresh.values():
             what = f"PID {process.pid} ({(process.command or '?')[:40]})"
             until = time.strftime("%a %H:%M", time.localtime(booking.end))
-            terminals.tell(
-                booking.uid,
-                f"{what} of {process.user or 'an unknown user'} is on {device.label}, which you have booked.",
-            )
+            text = f"{what} of {process.user or 'an unknown user'} is on {device.label}, which you have booked."
+            terminals.tell(booking.uid, self._accounts.told(booking.uid, text, config))
             if other := process.user and self._accounts.named(process.user):
-                terminals.tell(
-                    other.uid, f"your {what} is on {device.label}, which {booking.user} has booked until {until}."
-                )
+                text = f"your {what} is on {device.label}, which {booking.user} has booked until {until}."
+                terminals.tell(other.uid, self._accounts.told(other.uid, text, config))
             reason = f"it is on {device.label}, which {booking.user} has booked"
             self._ledger.record(Event("intrusion", reason, target=what, owner=process.uid))
 

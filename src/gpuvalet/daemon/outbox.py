@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import gpuvalet
 from gpuvalet.daemon.events import Events
-from gpuvalet.model.notice import JOB_ENDED, KINDS, TEST
+from gpuvalet.model.notice import JOB_ENDED, KINDS, REPORT, TEST
 from gpuvalet.model.units import plural
 from gpuvalet.runtime import courier
 
@@ -111,7 +111,7 @@ class Outbox:
             "uid": endpoint.uid,
             "title": f"{os.uname().nodename}: {subject}",
             "body": "\n".join(texts + [letter.text for letter in line.carried]),
-            "type": "info" if kinds <= {JOB_ENDED, TEST} else "warning",
+            "type": "info" if kinds <= {JOB_ENDED, REPORT, TEST} else "warning",
             "timeout_s": TIMEOUT_S,
         }
         line.dropped = 0

@@ -28,6 +28,7 @@ def home_server(stage: Stage) -> None:
     stage.type("until [ $(gpu service list | grep -c running) = 3 ]; do sleep 0.5; done; gpu")
     stage.narrate("All of it is on record.")
     stage.type("gpu events --service vllm")
+    stage.type("gpu report")
     stage.narrate("That is the tour. `gpu demo --shell` lets you try things yourself; `gpu --help` lists them.")
 
 

@@ -127,7 +127,7 @@ def _days(text: str, is_day_first: bool | None) -> list[date]:
         is_day_first = is_day_first if _DAY_AND_MONTH.search(text) else True
         orders = {True: (numbers[2], numbers[1], numbers[0]), False: (numbers[2], numbers[0], numbers[1])}
         readings = [reading for order, reading in orders.items() if is_day_first in (None, order)]
-    days = sorted({day for reading in readings if (day := _day(*reading))})
+    days = sorted(filter(None, {_day(*reading) for reading in readings}))
     # `mar` is March and Tuesday, and `lis` October in Zagreb and November in Prague.
     weekdays = _meanings("weekday", text) if len(days) > 1 else set()
     days = [day for day in days if day.weekday() in weekdays] or days

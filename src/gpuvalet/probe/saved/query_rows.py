@@ -74,7 +74,7 @@ class QueryRows:
     def series(self, cells: Cells, text: str, first_line: int) -> Iterator[Series]:
         """`cells` are those of `text`, whose first line has the number `first_line` in the file."""
         skipped = list(cells.skipped)
-        table = self._converted(cells, skipped) if cells.lines else {"line": ()}
+        table = self._converted(cells, skipped) if cells.lines else dict[str, Sequence[Any]](line=())
         if table["line"]:
             table = self._numbered(table, cells, text, skipped)
         lines = text.split("\n") if skipped else []

@@ -72,7 +72,7 @@ def xml_series(blocks: Iterable[str], remarks: Remarks) -> Iterator[Series]:
                 remarks.skip(line, "begins a damaged XML document", "")
             for gpu in sample.gpus if sample else ():
                 readings = [getattr(gpu, field) for field in _FIELDS]
-                samples.append((gpu.index, gpu.uuid, gpu.name, sample and sample.time, readings))
+                samples.append((gpu.index, gpu.uuid, gpu.name, sample.time if sample else None, readings))
             line += document.count("\n")
         if len(rest) > _MOST_DOCUMENT_CHARS:
             remarks.skip(line, "begins no XML document that ends", "")

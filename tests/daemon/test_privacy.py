@@ -1,0 +1,85 @@
+"""`privacy`, through every command that shows other people's work."""
+
+import json
+import re
+
+import pytest
+
+from gpuvalet.policy.privacy import Veil
+from tests.listeners import Webhook
+from tests.machine import until
+
+SECRET = "zebra"
+
+
+@pytest.mark.parametrize("level", ["commands", "users"])
+def test_nothing_shows_what_is_private(make_shared, users, level):
+    viewer, other = (
+        next(each for each in users if each.pw_name != "games"),
+        next(each for each in users if each.pw_name == "games"),
+    )
+    shared = make_shared(f'privacy = "{level}"\n[sampling]\ninterval = "0.2s"\n', gpus=3)
+    (shared.folder / f"{SECRET}.py").write_bytes((shared.folder / "train.py").read_bytes())
+    work = [shared.python, "-S", shared.folder / f"{SECRET}.py", "work", "--mem", 22500, "--util", 0]
+    theirs = shared.submit("--gpu-ids", 0, "--name", SECRET, "--", *work, user=other)
+    outsider = shared.spawn(work, env={"CUDA_VISIBLE_DEVICES": "1", "JPY_SESSION_NAME": f"{SECRET}.ipynb"}, user=other)
+    shared.starts(2)
+    shared.gpu("book", "--gpu-ids", 2, "--for", "1h", user=other)
+    shared.gpu("keep", outsider.pid, "--for", "1h", user=other)
+    queued = shared.submit("--gpu-ids", 0, "--", "echo", SECRET, user=other)
+    mine = shared.submit("--", "echo", "my-own-words", user=viewer)
+    until(lambda: json.loads(shared.gpu("report", "--json").stdout)["wastes"], "some history")
+    commands = [
+        "status", "--json", "--format csv", "--format gpustat", "jobs", "jobs --json --all", f"jobs {theirs}",
+        "book list", "book list --json",
+        "events", "events --json", f"events --target {SECRET[:4]}", "keep --json", "why --for 0.5s",
+        f"why {theirs} --for 0.5s --json", f"why --pid {outsider.pid} --for 0.5s", f"why {mine}", f"why {queued}",
+        "free 1 --dry-run", "free --dry-run --json", f"kill {outsider.pid} --yes", f"cancel {theirs}", f"logs {theirs}",
+        "run --no-wait -- true", "run --dry-run -- true", "book --gpu-ids 2 --for 1h", "service discover", "report",
+        "report --json", "report --csv", "report --html -", f"report --job {theirs} --json",
+    ]  # fmt: skip
+    started = {command: shared.start(*command.split(), user=viewer) for command in commands}
+    said = {command: "".join(process.communicate(timeout=90)) for command, process in started.items()}
+    private = rf"{SECRET}|Traceback|internal error" + (rf"|\b{other.pw_name}\b" if level == "users" else "")
+    assert {command: text for command, text in said.items() if re.search(private, text)} == {}
+    assert "my-own-words" in said["jobs"]
+    assert all(
+        said[command] and (other.pw_name in said[command]) == (level == "commands") for command in ("status", "report")
+    )
+    shared.gpu("jobs", "--user", other.pw_name, user=viewer, expect=int(level == "users"))
+    for command in ("status", "jobs", "events", "report"):
+        assert SECRET in shared.gpu(command).stdout
+    shared.gpu("daemon", "stop")
+    assert not re.search(private, shared.gpu(user=viewer).stdout)
+
+
+def test_a_notice_is_veiled_for_each_who_gets_it(make_shared, users):
+    shared, hook = make_shared('privacy = "users"\n', gpus=1), Webhook()
+    with hook:
+        shared.gpu("notify", "add", hook.url(), user=users[0])
+        shared.occupy(0, "--mem", 1000, user=users[0])
+        shared.occupy(0, "--mem", 22000, SECRET, user=users[1])
+        shared.gpu("run", "--gpus", 0, "--", "true")
+        [text] = [line for line in hook.hears("memory in use") if "memory in use" in line]
+    assert f"({users[0].pw_name}, train.py" in text
+    assert SECRET not in text
+    assert users[1].pw_name not in text
+
+
+@pytest.mark.parametrize(
+    ("text", "commands", "users"),
+    [
+        ("held by job 3 (ana, f(x).py) and 1 more", "held by job 3 (ana) and 1 more", "held by job 3 and 1 more"),
+        ("held by PID 7 (ana, a(b.py)", "held by PID 7 (ana)", "held by PID 7"),
+        ("held by job 3 (me, train.py)",) * 3,
+        ("PID 7 (x.py) of ana is on GPU 0", "PID 7 of ana is on GPU 0", "PID 7 of someone is on GPU 0"),
+        ("PID 7 (x.py) of me has been idle",) * 3,
+        ("job 3 belongs to ana.", "job 3 belongs to ana.", "job 3 belongs to someone."),
+        ("ana holds 2 GPUs", "ana holds 2 GPUs", "someone holds 2 GPUs"),
+        ("booking 2, ana", "booking 2, ana", "booking 2, someone"),
+        ("the daemon has too many clients",) * 3,
+    ],
+)
+def test_prose(text, commands, users):
+    veiled = [Veil(level, "me", {"ana", "me", "daemon"}.__contains__).text(text) for level in ("commands", "users")]
+    assert veiled == [commands, users]
