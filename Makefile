@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 
 test: lint
 	@command -v $${CC:-cc} >/dev/null || { echo "The tests build a stand-in driver: install a C compiler (gcc)."; exit 1; }
-	$(BIN)/pytest -q -n 4
+	$(BIN)/pytest -q -n 6 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import fcntl
+import json
 import os
 import pwd
 import shutil
@@ -49,7 +51,7 @@ def machine(make_machine):
 
 
 @pytest.fixture(scope="session")
-def root_copy():
+def root_copy(tmp_path_factory):
     """The copy that `gpu daemon install` makes, in a temporary folder."""
     if os.geteuid() != 0:
         pytest.skip("needs root, to act as other users")
@@ -57,11 +59,27 @@ def root_copy():
         python = trusted_python()
     except Failure as failure:
         pytest.skip(str(failure))
-    folder = Path(tempfile.mkdtemp(prefix="gpuvalet-copy-", dir="/tmp"))
-    folder.chmod(0o755)
-    copy_code(python, f"{folder}/gpuvalet")
-    yield folder / "gpuvalet"
-    shutil.rmtree(folder)
+    # It takes seconds to make, so the workers of one run share it, and the last of them removes it.
+    base = tmp_path_factory.getbasetemp()
+    record = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "root-copy.json"
+
+    def share(step):
+        with open(record, "a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            folder, sharers = json.loads(file.read() or "[null, 0]")
+            if sharers == 0:
+                folder = tempfile.mkdtemp(prefix="gpuvalet-copy-", dir="/tmp")
+                os.chmod(folder, 0o755)
+                copy_code(python, f"{folder}/gpuvalet")
+            elif sharers + step == 0:
+                shutil.rmtree(folder)
+            file.truncate(0)
+            json.dump([folder, sharers + step], file)
+        return Path(folder, "gpuvalet")
+
+    yield share(1)
+    share(-1)
 
 
 @pytest.fixture(scope="session")

@@ -19,10 +19,13 @@ PATIENCE_S = 30
 def until(condition, what="the condition", timeout=PATIENCE_S):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        asked_at = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
-    return value
+        # A condition that runs a command must leave the cores to what it waits for.
+        time.sleep(min(0.02 + 2 * (time.monotonic() - asked_at), 0.8))
 
 
 def process_state(pid):
