@@ -2,20 +2,23 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-real bench clean
+.PHONY: demo test lint test-slow test-real bench clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/gpu demo
 
 test: lint
 	@command -v $${CC:-cc} >/dev/null || { echo "The tests build a stand-in driver: install a C compiler (gcc)."; exit 1; }
-	$(BIN)/pytest -q -n 6 --dist worksteal
+	$(BIN)/pytest -q -n 4 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n 4 --dist worksteal -m slow
 
 test-real: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m real tests/real

@@ -10,6 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 RIG = Path(__file__).with_name("rig") / "rig"
 GPU = Path(sys.executable).with_name("gpu")
 SHARED = Path(__file__).parents[2] / "shared"
@@ -26,6 +28,11 @@ def until(condition, what="the condition", timeout=PATIENCE_S):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         # A condition that runs a command must leave the cores to what it waits for.
         time.sleep(min(0.02 + 2 * (time.monotonic() - asked_at), 0.8))
+
+
+def slow(*values):
+    """Parameters that are left to `make test-slow`."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def process_state(pid):

@@ -103,6 +103,7 @@ def test_simulate_prints_a_result_for_each_row(machine):
 
 
 @pytest.mark.skipif(not (SHARED / "captures").exists(), reason="the captures are not beside the checkout")
+@pytest.mark.slow
 def test_every_capture_is_shown_with_its_expected_values(machine):
     for name, expected in json.loads((SHARED / "captures/expected.json").read_text()).items():
         path = SHARED / "captures" / name
@@ -113,6 +114,7 @@ def test_every_capture_is_shown_with_its_expected_values(machine):
         assert max(map(len, machine.gpu("--from", path).stdout.splitlines())) <= 80, name
 
 
+@pytest.mark.slow
 def test_the_demo_needs_no_driver_says_that_it_simulates_and_leaves_nothing(machine):
     text = machine.gpu("demo", env={"LD_LIBRARY_PATH": None, "TMPDIR": str(machine.cwd)}).stdout
     assert "SIMULATED" in text.strip().splitlines()[0] and "GPU 2 is cuda:0" in text and "peak 18 GiB" in text

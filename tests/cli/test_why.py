@@ -132,6 +132,7 @@ def test_a_neighbour_is_named_to_whoever_asks_and_is_not_taken_for_slow_input(ma
     assert f"PID {theirs.pid}" in finding["evidence"]
 
 
+@pytest.mark.slow
 def test_a_busy_process_with_no_context_is_on_the_cpu_unless_it_may_be_starting(machine):
     busy = machine.spawn(["sh", "-c", "while :; do :; done"], env={"CUDA_VISIBLE_DEVICES": ""})
     [finding] = findings(machine, "--pid", busy.pid, "--for", "1s")

@@ -49,6 +49,7 @@ def test_too_much_is_refused_with_the_limit(connect):
     assert "items at most" in answer(connect(), b"[" + b"[]," * 1_000_000 + b"0]\n")["error"]
 
 
+@pytest.mark.slow
 def test_silent_and_deaf_clients_stall_nobody_and_the_silent_are_dropped(machine, connect):
     machine.gpu("submit", "--hold", "--each", "i=1..5000", "--", "echo", "{i}")
     silent = [connect() for _ in range(50)]
@@ -63,6 +64,7 @@ def test_a_submission_sent_twice_is_taken_once(machine, connect):
     assert list(machine.jobs()) == [1]
 
 
+@pytest.mark.slow
 def test_no_value_in_any_field_causes_an_internal_error(connect):
     chance = random.Random(3)
     odd = [None, True, -1, 0, 1, 1e308, float("nan"), 10**30, "", "1", "g1", "\0", "\ud800", "²", "9" * 5000, {}, []]
@@ -118,6 +120,7 @@ def test_names_and_limits_in_a_request_count_for_nothing(make_shared, users):
     ],
     ids=["connections", "rate"],
 )
+@pytest.mark.slow
 def test_a_user_who_floods_is_slowed_and_the_others_are_served(make_shared, users, flood):
     machine = make_shared()
     flooder = as_user(machine, users[0], f"{flood}; input()")

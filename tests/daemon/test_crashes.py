@@ -54,6 +54,7 @@ def test_a_job_keeps_its_grant_and_its_exit_code_while_the_daemon_is_dead(make_m
 
 
 @pytest.mark.parametrize("command", ["submit", "run"])
+@pytest.mark.slow
 def test_a_job_outlives_its_keeper_and_holds_its_gpu_until_its_tree_ends(make_machine, command):
     machine = make_machine(1)
     script = "(setsid sleep 600 >/dev/null 2>&1 & echo $! > stray); echo $$ > pid; exec sleep 600"
@@ -116,6 +117,7 @@ def test_a_start_that_was_written_down_and_not_done_happens_once(make_machine):
     assert (machine.cwd / "runs").read_text() == "x\n"
 
 
+@pytest.mark.slow
 def test_repeated_crashes_lose_no_job_run_none_twice_and_keep_the_order(make_machine):
     machine, chance = make_machine(1), random.Random(7)
     script = "mkdir gpu || echo clash >> order; echo {i} >> order; sleep 0.01; rmdir gpu; exit $(({i} % 3))"

@@ -81,6 +81,7 @@ def test_a_history_that_cannot_be_used_stops_no_job_and_is_left_alone(machine, h
     assert report(home).users[0].jobs == 1
 
 
+@pytest.mark.slow
 def test_a_scheduled_report_is_caught_up_once(machine, home):
     with Webhook() as hook:
         machine.gpu("daemon", "stop")

@@ -1,6 +1,8 @@
 import json
 import sys
 
+import pytest
+
 from tests.machine import is_alive, until
 
 
@@ -27,6 +29,7 @@ def test_status_starts_nothing_and_start_and_stop_can_be_repeated(machine):
     assert not is_alive(pid)
 
 
+@pytest.mark.slow
 def test_a_daemon_started_on_demand_stays_for_its_jobs_and_then_leaves(machine):
     machine.submit("--", "sleep", "2.5")
     machine.gpu("daemon", "stop")

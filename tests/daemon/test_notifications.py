@@ -52,6 +52,7 @@ def test_a_sweep_is_two_messages(machine, hook):
     assert "failed" in first and "10 done, 10 failed" in last
 
 
+@pytest.mark.slow
 def test_each_episode_of_a_gpu_is_one_message_even_across_a_restart(machine, hook):
     machine.configure(BRISK + notify_table(hook.url()) + 'mute = ["job_ended"]')
     machine.gpu("daemon", "start")
@@ -75,12 +76,12 @@ def test_bad_endpoints_delay_nothing_and_are_reported_without_their_secrets(mach
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         dead = f"json://me:s3cret@127.0.0.1:{closed.getsockname()[1]}/s3cret"
-        machine.configure(notify_table(hook.url("/hang/s3cret"), dead, hook.url("/403/s3cret"), hook.url()))
+        machine.configure(notify_table(hook.url("/hang/s3cret?rto=60"), dead, hook.url("/403/s3cret"), hook.url()))
         machine.submit("--", "true")
         until(lambda: len(events(machine, "--action", "notify_failed")) == 2 and hook.lines("/hang/s3cret"))
-    hook.hears("job 1")
-    machine.gpu("wait", machine.submit("--", "true"))
-    hook.hears("job 2")
+        hook.hears("job 1")
+        machine.gpu("wait", machine.submit("--", "true"))
+        hook.hears("job 2")
     assert len(hook.lines("/hang/s3cret")) == 1
     log = (machine.home / "daemon.log").read_text()
     assert "cannot be reached" in log and "refused the credentials" in log

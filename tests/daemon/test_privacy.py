@@ -7,12 +7,12 @@ import pytest
 
 from gpuvalet.policy.privacy import Veil
 from tests.listeners import Webhook
-from tests.machine import until
+from tests.machine import slow, until
 
 SECRET = "zebra"
 
 
-@pytest.mark.parametrize("level", ["commands", "users"])
+@pytest.mark.parametrize("level", [*slow("commands"), "users"])
 def test_nothing_shows_what_is_private(make_shared, users, level):
     viewer, other = (
         next(each for each in users if each.pw_name != "games"),

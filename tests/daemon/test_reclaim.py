@@ -32,6 +32,7 @@ def ask(machine, monkeypatch, **request):
     return ask_if_up(Home(), request)
 
 
+@pytest.mark.slow
 def test_by_default_the_owner_is_warned_once_even_over_a_restart(machine):
     machine.configure(rules("warn"))
     worker = machine.occupy(0, *IDLE)
@@ -59,6 +60,7 @@ def test_only_the_idle_are_stopped_and_their_owner_is_told_why(make_shared, user
 
 
 @pytest.mark.parametrize("way_out", ["work", "keep"])
+@pytest.mark.slow
 def test_work_or_a_keep_cancels_the_stop(machine, way_out):
     machine.configure(rules(grace="4s"))
     machine.gpu("daemon", "start")

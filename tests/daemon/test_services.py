@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.daemon.served import Served, declare, orders
-from tests.machine import is_alive, until
+from tests.machine import is_alive, slow, until
 
 HIGH = ("--priority", "high")
 
@@ -58,6 +58,7 @@ def test_a_high_job_moves_all_three_aside_and_they_return_highest_first(machine,
     assert machine.events("oom") == []
 
 
+@pytest.mark.slow
 def test_only_as_few_as_needed_are_stopped(machine, home_server):
     machine.gpu("run", "--mem", "6G", "--gpu-ids", 1, *HIGH, "--", "true")
     assert orders(machine) == []
@@ -76,6 +77,7 @@ def test_a_request_that_only_services_block_is_refused_with_what_would_work(mach
     assert machine.jobs() == {}
 
 
+@pytest.mark.slow
 def test_nothing_is_stopped_while_other_work_keeps_the_job_from_starting(machine, home_server):
     outsider = machine.occupy(0)
     job = machine.submit("--gpus", 2, *HIGH, "--", "true")
@@ -85,7 +87,7 @@ def test_nothing_is_stopped_while_other_work_keeps_the_job_from_starting(machine
     machine.job(job, "done")
 
 
-@pytest.mark.parametrize("ending", ["failure", "interrupt", "hang-up", "job", "client", "daemon", "all"])
+@pytest.mark.parametrize("ending", ["interrupt", "all", *slow("failure", "hang-up", "job", "client", "daemon")])
 def test_it_comes_back_however_the_job_ends(one_gpu, ending):
     [vllm] = declare(one_gpu, Served(one_gpu, "vllm", 0, 10000))
     before = vllm.pid
@@ -133,6 +135,7 @@ def test_it_is_not_bounced_between_queued_jobs_nor_kept_away_by_a_lower_one(one_
     assert orders(one_gpu) == ["stop vllm", "start vllm"]
 
 
+@pytest.mark.slow
 def test_max_down_brings_it_back_in_the_middle_of_a_stream(one_gpu):
     declare(one_gpu, Served(one_gpu, "vllm", 0, 10000, max_down="0.1s", min_up="0.5s"))
     one_gpu.gpu("submit", *HIGH, "--each", "n=1,2", "--", *one_gpu.train("--seconds", 0.6, "{n}"))
@@ -141,6 +144,7 @@ def test_max_down_brings_it_back_in_the_middle_of_a_stream(one_gpu):
     assert one_gpu.most_at_once() == 1
 
 
+@pytest.mark.slow
 def test_the_next_waits_until_the_first_is_ready_and_its_memory_is_held_meanwhile(one_gpu):
     ready, loads = one_gpu.folder / "ready", one_gpu.folder / "loads"
     slow = f"until test -e {loads}; do sleep 0.05; done"
@@ -166,6 +170,7 @@ def test_one_that_ignores_its_stop_is_killed_before_the_job_starts(one_gpu):
     assert bystander.poll() is None
 
 
+@pytest.mark.slow
 def test_an_unnamed_one_is_stopped_on_trial_and_restored_when_no_room_appears(one_gpu):
     [app] = declare(one_gpu, Served(one_gpu, "app", 0, 4000, named=False))
     outsider = one_gpu.occupy(0)
@@ -179,6 +184,7 @@ def test_an_unnamed_one_is_stopped_on_trial_and_restored_when_no_room_appears(on
     one_gpu.job(job, "done")
 
 
+@pytest.mark.slow
 def test_an_unnamed_one_that_does_not_stop_is_not_killed(one_gpu):
     [app] = declare(one_gpu, Served(one_gpu, "app", 0, 4000, named=False, stop=":", stop_timeout="0.3s"))
     before = app.pid
@@ -188,6 +194,7 @@ def test_an_unnamed_one_that_does_not_stop_is_not_killed(one_gpu):
     assert is_alive(before)
 
 
+@pytest.mark.slow
 def test_one_that_comes_back_by_itself_is_stopped_again(one_gpu):
     [vllm] = declare(one_gpu, Served(one_gpu, "vllm", 0, 10000), more='[sampling]\ninterval = "0.2s"\n')
     one_gpu.job(one_gpu.submit(*HIGH, "--", "sleep", 600), "running")
@@ -195,6 +202,7 @@ def test_one_that_comes_back_by_itself_is_stopped_again(one_gpu):
     until(lambda: orders(one_gpu) == ["stop vllm"] * 2 and not vllm.is_up, "the second stop")
 
 
+@pytest.mark.slow
 def test_a_failed_start_is_tried_again_and_then_reported(one_gpu):
     broken = one_gpu.folder / "broken"
     failing = f"if test -e {broken}; then echo no such model; exit 1; fi"
@@ -225,6 +233,7 @@ def test_what_a_person_stopped_stays_stopped(one_gpu):
     assert [order for order in orders(one_gpu) if order.startswith("start")] == ["start b"]
 
 
+@pytest.mark.slow
 def test_a_stop_for_a_time_is_undone_by_itself(one_gpu):
     [vllm] = declare(one_gpu, Served(one_gpu, "vllm", 0, 2000))
     one_gpu.gpu("service", "stop", "vllm", "--for", "1s")
@@ -233,6 +242,7 @@ def test_a_stop_for_a_time_is_undone_by_itself(one_gpu):
 
 
 @pytest.mark.parametrize("sleeps", [True, False])
+@pytest.mark.slow
 def test_sleep_is_tried_before_a_stop(one_gpu, sleeps):
     def resize(word, mib):
         """The rig reads a worker's size from its claim, which is rewritten in place to keep its lock."""
@@ -279,6 +289,7 @@ def test_workers_that_keep_a_stopped_services_memory_are_killed(one_gpu):
     assert orders(one_gpu) == ["stop vllm", "start vllm"]
 
 
+@pytest.mark.slow
 def test_a_killed_one_comes_back_though_running_goes_by_a_file_that_it_left(one_gpu):
     service = Served(one_gpu, "vllm", 0, 8000, "--ignore-term", stop_timeout="0.3s", running=["true"])
     [vllm] = declare(one_gpu, service)
@@ -288,6 +299,7 @@ def test_a_killed_one_comes_back_though_running_goes_by_a_file_that_it_left(one_
     assert vllm.listed()["state"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_start_that_has_daemonized_and_is_still_loading_ends_for_the_next_job(one_gpu):
     loader = one_gpu.folder / "loader.pid"
     start = ["sh", "-c", f"setsid sh -c 'echo $$ >{loader}; exec sleep 600' &"]
@@ -298,6 +310,7 @@ def test_a_start_that_has_daemonized_and_is_still_loading_ends_for_the_next_job(
     assert not is_alive(pid)
 
 
+@pytest.mark.slow
 def test_a_pidfile_that_cannot_be_trusted_is_told_of_and_the_service_is_still_moved(one_gpu):
     [vllm] = declare(one_gpu, Served(one_gpu, "vllm", 0, 8000))
     vllm.pidfile.chmod(0o666)
@@ -306,6 +319,7 @@ def test_a_pidfile_that_cannot_be_trusted_is_told_of_and_the_service_is_still_mo
     vllm.listed("running")
 
 
+@pytest.mark.slow
 def test_one_that_is_not_ready_in_time_is_restarted(one_gpu):
     [vllm] = declare(one_gpu, Served(one_gpu, "vllm", 0, 8000, ready=["false"], start_timeout="1s", retries=1))
     one_gpu.gpu("run", *HIGH, "--", "true")
@@ -321,6 +335,7 @@ def test_one_whose_gpus_are_unknown_is_not_started_into_a_job(one_gpu):
     assert "Give it `gpus`" in one_gpu.gpu("service", "start", "vllm", expect=1).stderr
 
 
+@pytest.mark.slow
 def test_an_idler_goes_for_a_waiting_job_when_a_service_would_then_step_aside(one_gpu):
     idle = (
         '[sampling]\ninterval = "0.2s"\n[idle]\nafter = "1s"\ngrace = "1s"\naction = "stop"\nonly_when_waiting = true\n'

@@ -113,6 +113,7 @@ def test_one_users_like_jobs_keep_their_order(schedule):
 
 
 @pytest.mark.parametrize("name", ["philly", "thetagpu"])
+@pytest.mark.slow
 def test_on_real_traces_jobs_are_slowed_far_less_than_by_easy_backfill(name):
     reference = baseline()
     rows = reference["load"](SHARED / "traces" / f"{name}.csv")

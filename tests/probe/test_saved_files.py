@@ -140,6 +140,7 @@ EDITS = st.tuples(st.integers(0, 700), st.integers(0, 12), st.sampled_from(PIECE
 
 @settings(derandomize=True, database=None, max_examples=400, deadline=None)
 @given(st.sampled_from(SAMPLES), st.lists(EDITS, max_size=4))
+@pytest.mark.slow
 def test_damage_gives_a_snapshot_or_a_message(
     tmp_path_factory: pytest.TempPathFactory, text: str, edits: list[tuple[int, int, str]]
 ) -> None:

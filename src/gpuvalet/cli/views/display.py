@@ -18,7 +18,7 @@ class Display:
     def __init__(self, form: str | None, *, watching: bool, fold: bool) -> None:
         self._form, self._watching, self._fold = form or "text", watching, fold
         self._redraws = watching and self._form == "text" and Screen().is_terminal
-        self._shown = 0
+        self._shown, self._has_entered = 0, False
 
     def __enter__(self) -> Display:
         if self._redraws:
@@ -29,7 +29,7 @@ class Display:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._redraws and self._shown:
+        if self._has_entered:
             write(_LEAVE_FULL_SCREEN)
 
     def show(self, snapshot: Snapshot, overview: Overview, gpu_ids: Sequence[str], user: str | None) -> None:
@@ -53,6 +53,7 @@ class Display:
         lines = status_text.render(status, screen, fold=self._fold, with_time=self._watching)
         if self._redraws:
             frame = "\n".join(_CLEAR_LINE_END + line for line in lines[: screen.rows])
+            self._has_entered = True  # first, since Ctrl-C can come in the middle of the write
             write(f"{'' if self._shown else _ENTER_FULL_SCREEN}{_TOP_LEFT}{frame}{_CLEAR_BELOW}")
         else:
             write("\n" * bool(self._shown) + "\n".join(lines) + "\n")
