@@ -83,3 +83,17 @@ def test_a_notice_is_veiled_for_each_who_gets_it(make_shared, users):
 def test_prose(text, commands, users):
     veiled = [Veil(level, "me", {"ana", "me", "daemon"}.__contains__).text(text) for level in ("commands", "users")]
     assert veiled == [commands, users]
+
+
+@pytest.mark.slow
+def test_only_an_admin_erases_a_person_and_then_no_file_names_their_work(make_shared, users):
+    shared, name = make_shared('[sampling]\ninterval = "0.2s"\n'), users[0].pw_name
+    shared.gpu("wait", shared.submit("--", *shared.train("--seconds", 1.5, SECRET), user=users[0]))
+    assert name in [each["user"] for each in json.loads(shared.gpu("report", "--json").stdout)["users"]]
+    assert "only an admin" in shared.gpu("report", "--erase", name, "--yes", user=users[1], expect=1).stderr
+    assert "no terminal" in shared.gpu("report", "--erase", name, expect=1).stderr
+    shared.gpu("report", "--erase", name, "--yes")
+    report = json.loads(shared.gpu("report", "--json").stdout)
+    assert report["users"] == []
+    assert any(gpu["held_hours"] for gpu in report["gpus"])
+    assert [path for path in shared.home.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()] == []
