@@ -12,6 +12,7 @@ from bench.measure import call, medians, memory_mib, row
 from bench.setup import Setup
 from gpuvalet.model.job import DONE, FAILED, Job, Request
 from gpuvalet.model.tally import Reading, Share, Stretch, Work
+from gpuvalet.store.database import whole
 from gpuvalet.store.history import file, writing
 
 _GPUS, _USERS, _YEAR_S = 8, 100, 365 * 86400
@@ -63,7 +64,7 @@ def plant(path: Path) -> int:
 
     ages = [_YEAR_S, *reversed(file.KEPT_S.values())]
     starts = [(now - age) // file.HOUR_S * file.HOUR_S for age in ages]
-    with closing(file.open_for_recording(str(path))) as database, file.whole(database):
+    with closing(file.open_for_recording(str(path))) as database, whole(database):
         for level, (start, end) in enumerate(zip(starts, [*starts[1:], now], strict=True), 1):
             step_s = max(file.WIDTHS[-level], _SAMPLE_S)
             for moment in range(start, end, step_s):

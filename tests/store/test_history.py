@@ -15,6 +15,7 @@ from gpuvalet.model.report import MOST_POINTS
 from gpuvalet.model.service import ASIDE, STOPPED, UP, Service, Standing
 from gpuvalet.model.snapshot import GRAPHICS, Gpu, Process, Snapshot
 from gpuvalet.store import erasure
+from gpuvalet.store.database import whole
 from gpuvalet.store.history import file, samples, spans, summing, writing
 from tests.store.test_database import FORMATS, layout
 
@@ -48,7 +49,7 @@ class Past:
         self.moment, self.now = self.moment + seconds, self.now + seconds
 
     def add(self, stretches):
-        with file.whole(self.database):
+        with whole(self.database):
             writing.add(self.database, stretches)
 
     def age(self, keep_s=KEEP_S):

@@ -19,7 +19,7 @@ from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.model.tally import Stretch
 from gpuvalet.probe import host
 from gpuvalet.settings.home import Home
-from gpuvalet.store.database import StoreFailure
+from gpuvalet.store.database import StoreFailure, whole
 from gpuvalet.store.history import file, writing
 
 _WRITE_S, _AFTER_FAILURE_S, _FORGET_S, _SETTLE_S = 3.0, 30.0, 300.0, 10.0
@@ -120,7 +120,7 @@ class Historian:
         if self._files.disk_is_full():
             return False
         stretches, jobs = list(islice(self._stretches, _STRETCHES_A_TURN)), list(islice(self._jobs, _JOBS_A_TURN))
-        with self.opened() as database, file.whole(database):
+        with self.opened() as database, whole(database):
             writing.add(database, stretches)
             writing.add_runs(database, jobs)
         for _ in stretches:
@@ -136,7 +136,7 @@ class Historian:
         offset = self._clock() - moment
         if offset < self._clock_offset + file.HOUR_S or moment > self._believed_at + _BELIEVED_AFTER_S:
             self._clock_offset, self._believed_at = offset, moment
-        with self.opened() as database, file.whole(database):
+        with self.opened() as database, whole(database):
             has_more = writing.forget(database, moment + self._clock_offset, config.keep_history_s)
         self._forget_at = moment + (0 if has_more else _FORGET_S)
         return has_more

@@ -5,8 +5,8 @@ import re
 from sqlite3 import Connection
 from typing import Any
 
-from gpuvalet.store.database import StoreFailure, transaction
-from gpuvalet.store.history.file import settle, whole
+from gpuvalet.store.database import StoreFailure, transaction, whole
+from gpuvalet.store.history.file import settle
 
 _NOBODY = "somebody"
 _SUBMISSIONS = "SELECT id FROM submissions WHERE user = :user OR uid = :uid"

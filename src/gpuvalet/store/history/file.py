@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpuvalet.store.database import StoreFailure, is_on_network, known_version
+from gpuvalet.store.database import StoreFailure, is_on_network, known_version, whole
 
 HOUR_S = 3600
 # The width of a bucket in seconds, and for how long such buckets are kept. Hours last as long as the history does.
@@ -91,17 +91,6 @@ def open_beside(path: str) -> sqlite3.Connection:
 def settle(database: sqlite3.Connection) -> bool:
     """Move the WAL into the file, safely on the disk, and empty it. False when a reader was in the way."""
     return not database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
-
-
-@contextmanager
-def whole(database: sqlite3.Connection) -> Iterator[None]:
-    database.execute("BEGIN IMMEDIATE")
-    try:
-        yield
-        database.execute("COMMIT")
-    finally:
-        if database.in_transaction:
-            database.execute("ROLLBACK")
 
 
 @contextmanager
