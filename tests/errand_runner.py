@@ -3,8 +3,8 @@
 import time
 from types import SimpleNamespace
 
-from gpuvalet.daemon.errands import Errands
 from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.services.errands import Errands
 from tests.machine import PATIENCE_S
 
 

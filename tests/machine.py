@@ -1,6 +1,7 @@
 """A rig, a home, and the installed `gpu` command: what an end-to-end test works with."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -50,6 +51,13 @@ def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1])
 
 
+@functools.cache
+def _rig_parser():
+    names = {"__file__": str(RIG), "__name__": "rig", "print": lambda *_: None}
+    exec(compile(RIG.read_text(), RIG, "exec"), names)
+    return names["make_parser"]()
+
+
 class Machine:
     """`user=` on a method takes a passwd entry, and needs root, with a `gpu` and a `python` that others can run."""
 
@@ -75,7 +83,9 @@ class Machine:
     # The rig
 
     def _rig(self, *words):
-        subprocess.run([sys.executable, "-S", RIG, *map(str, words)], check=True, stdout=subprocess.DEVNULL)
+        """In this process: starting Python for each would take a tenth of the suite's time."""
+        args = _rig_parser().parse_args(list(map(str, words)))
+        args.run(args)
 
     def set(self, target, *pairs):
         self._rig("set", self.rig, target, *pairs)

@@ -3,12 +3,12 @@ import stat
 
 import pytest
 
-from gpuvalet.cli.views.discovery import as_toml
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.snapshot import GRAPHICS, Gpu, Process, Snapshot
-from gpuvalet.policy.discovery import candidates
-from gpuvalet.settings.config_append import append
+from gpuvalet.policy.services.discovery import candidates
+from gpuvalet.settings.config_append import append, editing
 from gpuvalet.settings.config_file import load_config, parse_config
+from gpuvalet.views.discovery import as_toml
 
 TABLE = '[services.vllm]\ndocker = "vllm"\n'
 
@@ -90,3 +90,11 @@ def test_on_a_shared_machine_only_root_may_write(make_machine, root_copy, users)
     machine = make_machine(gpu=root_copy / "bin/gpu")
     machine.configure("shared = true\n")
     assert "only root" in machine.gpu("service", "discover", "--write", user=users[0], expect=1).stderr
+
+
+def test_a_lock_that_is_never_released_is_an_error(tmp_path):
+    path = str(tmp_path / "config.toml")
+    with editing(path), pytest.raises(Failure, match="locked"), editing(path, patience_s=0):
+        pass
+    with editing(path, patience_s=0):
+        pass

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from gpuvalet.cli.past import parse_past
+from gpuvalet.client.past import parse_past
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.event import Event
 from gpuvalet.store import journal

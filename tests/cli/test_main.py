@@ -2,16 +2,12 @@ import json
 import re
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 
 import gpuvalet
 from gpuvalet.cli.main import COMMANDS, full_parser
-from gpuvalet.settings.config_file import KEYS
 from tests.machine import GPU, SHARED
-
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def command_parsers():
@@ -56,7 +52,8 @@ def test_wrong_usage_gets_at_most_two_lines_and_exit_code_2(machine, line, cause
 @pytest.mark.parametrize(
     ("words", "unwanted"),
     [
-        ([], {"pynvml", "sqlite3", "json", "socket", "subprocess", "shutil", "tomllib", "argcomplete"}),
+        ([], {"argparse", "pynvml", "sqlite3", "json", "socket", "subprocess", "shutil", "tomllib", "argcomplete"}),
+        (["status"], {"dataclasses", "typing", "sqlite3", "socket", "gpuvalet.probe.sampler"}),
         (["submit", "--", "true"], {"dataclasses", "typing", "sqlite3", "socket", "subprocess", "shutil", "ctypes"}),
         (["jobs"], {"dataclasses", "typing", "sqlite3", "socket", "subprocess", "shutil", "ctypes"}),
         (["run", "--", "true"], {"pynvml", "sqlite3", "socket", "subprocess", "shutil", "tomllib"}),
@@ -84,16 +81,6 @@ def test_completion_offers_commands_and_options(machine):
     assert "gpuvalet" in machine.gpu("completion", "bash").stdout
 
 
-def test_the_reference_names_every_command_option_and_key():
-    commands, configuration = (DOCS / "commands.md").read_text(), (DOCS / "configuration.md").read_text()
-    for name, parser in command_parsers().items():
-        options = [option for action in parser._actions for option in action.option_strings if option.startswith("--")]
-        assert [word for word in (f"gpu {name}", *options) if word not in commands] == []
-    services = (DOCS / "services.md").read_text()
-    assert [key for key in KEYS if key[0] == "services" and f"`{key[-1]}`" not in services] == []
-    assert [key for key in KEYS if key[0] != "services" and f"\n{key[-1]} = " not in configuration] == []
-
-
 def test_simulate_prints_a_result_for_each_row(machine):
     trace = "submit_s,user,gpus,mem_fraction,duration_s\n0,a,2,1,100\n1,b,1,0.5,50\n2,b,1,0.5,50\n"
     jobs = json.loads(machine.gpu("simulate", "-", "--gpus", "2", "--json", input=trace).stdout)["jobs"]
@@ -118,4 +105,5 @@ def test_every_capture_is_shown_with_its_expected_values(machine):
 def test_the_demo_needs_no_driver_says_that_it_simulates_and_leaves_nothing(machine):
     text = machine.gpu("demo", env={"LD_LIBRARY_PATH": None, "TMPDIR": str(machine.cwd)}).stdout
     assert "SIMULATED" in text.strip().splitlines()[0] and "GPU 2 is cuda:0" in text and "peak 18 GiB" in text
+    assert all(f"gpu {words}" in text for words in ("top", "web", "kernel", "--host", "submit --on slurm"))
     assert (machine.own_pids(), list(machine.cwd.iterdir()), list(machine.home.iterdir())) == ([], [], [])

@@ -3,7 +3,7 @@ from datetime import datetime
 
 import pytest
 
-from gpuvalet.cli.moments import parse_moment
+from gpuvalet.client.moments import parse_moment
 from gpuvalet.model.errors import BadInput
 
 NOW = datetime.fromisoformat("2030-03-30T12:00+01:00").timestamp()  # the clocks go forward that night

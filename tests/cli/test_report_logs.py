@@ -212,6 +212,18 @@ def test_junk_is_counted_and_changes_nothing(read: Read, whole: str, junk: str, 
     assert noted(report, f"line {whole.count(chr(10), 0, at) + 1} ") and noted(report, cause)
 
 
+@pytest.mark.parametrize("seconds", ["nan", "1e999", "10e999", "   nan", "9e9999"])
+def test_seconds_that_are_no_time_move_no_sample(read: Read, seconds: str) -> None:
+    report = read(HEADER + ROWS.replace("15:10:00.000", f"15:10:{seconds}"))
+    assert (report.since, report.until) == ((whole := read(HEADER + ROWS)).since, whole.until)
+
+
+def test_a_last_line_of_endless_digits_leaves_the_rest_of_the_log(read: Read) -> None:
+    header = "timestamp, index, memory.used [MiB], utilization.gpu [%]\n"
+    report = read(header + log("{t}, {i}, {m}, {u}") + "2026/03/03 16:00:00.000, 0, 9000, " + "9" * 5000)
+    assert totals(report) == TOTALS
+
+
 def test_lines_after_a_torn_date_go_to_no_gpu(read: Read) -> None:
     report = read(loop().replace("15:10:00 UTC 2026, 80 %, 9010 MiB", "15:10:00 UTC 2026, 8") + "7 %, 77 MiB\n")
     assert ([gpu.samples for gpu in report.gpus], report.gpus[1].max_memory_used_mib) == ([59, 59], 3)

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuvalet.cli.views import report_data, report_html, report_text
 from gpuvalet.model.report import GpuUsage, Point, Report, ServiceUsage, UserUsage, Waste, report_from
 from gpuvalet.model.text import width
+from gpuvalet.views import report_data, report_html, report_text
 
 START, STEP_S = 1_900_000_000.0, 840.0
 NASTY = "<script>alert(1)</script>\x1b[2J\u202e"

@@ -300,3 +300,24 @@ def test_saved_output_is_shown_from_a_pipe_and_junk_is_explained(machine):
     assert (gpu["index"], gpu["state"], gpu["memory_used_mib"]) == (3, "busy", 900)
     assert "no list of processes" in machine.gpu("--from", "-", input=saved).stdout
     assert "nvidia-smi" in machine.gpu("--from", "-", input="hello\n", expect=2).stderr
+
+
+def test_the_daemon_writes_what_the_command_would(machine):
+    machine.occupy(0, "--mem", 3000)
+    machine.submit("--", *machine.train())
+    machine.starts(2)
+
+    def shown(*words):
+        return re.sub(r'\d+s\b|"(time|age_s)": .*', "", machine.gpu(*words, env={"COLUMNS": "120"}).stdout)
+
+    for words in ([], ["--json"], ["--gpu-ids", "1", "--user", "nobody"]):
+        assert shown(*words) == shown(*words, "--timeout", "5")
+    assert "no GPU 7" in machine.gpu("--gpu-ids", "7", expect=2).stderr
+
+
+def test_the_daemon_shows_what_began_after_its_last_sample(machine):
+    machine.configure('[sampling]\ninterval = "60s"')
+    machine.gpu("daemon", "start")
+    assert machine.states() == ["free", "free"]
+    process = machine.occupy(1, "--mem", 3000)
+    assert [row["pid"] for row in machine.status()["gpus"][1]["processes"]] == [process.pid]

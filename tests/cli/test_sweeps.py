@@ -1,6 +1,6 @@
 import pytest
 
-from gpuvalet.cli.sweeps import commands_in, expand
+from gpuvalet.client.sweeps import commands_in, expand
 from gpuvalet.model.errors import BadInput
 
 

@@ -242,3 +242,9 @@ def test_a_job_outside_its_grant_is_flagged_and_may_be_stopped(machine, action):
         assert f"job {job} (wrong GPU)" in machine.gpu().stdout
         assert codes(machine, job, "--for", "0.5s") == ["wrong_gpu"]
     assert machine.job(honest)["state"] == "running"
+
+
+def test_a_pid_or_a_file_in_place_of_a_job_is_told_its_option(machine):
+    (machine.cwd / "train.log").touch()
+    assert f"`gpu why --pid {os.getpid()}`" in machine.gpu("why", os.getpid(), expect=1).stderr
+    assert "`gpu why --log train.log`" in machine.gpu("why", "train.log", expect=1).stderr

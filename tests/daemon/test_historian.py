@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpuvalet.daemon import historian
 from gpuvalet.daemon.events import Events
-from gpuvalet.daemon.job_files import JobFiles
+from gpuvalet.daemon.history import historian
+from gpuvalet.daemon.jobs.job_files import JobFiles
 from gpuvalet.daemon.ledger import Change, Ledger
 from gpuvalet.model.config import Config
 from gpuvalet.model.frame import Tenant

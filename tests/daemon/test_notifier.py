@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from gpuvalet.daemon import job_reporter, outbox
 from gpuvalet.daemon.accounts import Accounts
 from gpuvalet.daemon.events import Events
-from gpuvalet.daemon.job_reporter import JobReporter
 from gpuvalet.daemon.ledger import Change, Ledger
-from gpuvalet.daemon.notifier import Notifier
-from gpuvalet.daemon.outbox import Endpoint, Outbox
+from gpuvalet.daemon.notices import job_reporter, outbox
+from gpuvalet.daemon.notices.job_reporter import JobReporter
+from gpuvalet.daemon.notices.notifier import Notifier
+from gpuvalet.daemon.notices.outbox import Endpoint, Outbox
 from gpuvalet.model.job import FAILED, Job, Request
 from gpuvalet.model.notice import Notice
 from gpuvalet.runtime.courier import defused

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from gpuvalet.daemon.client import ask_if_up
+from gpuvalet.client.connection import ask_if_up
 from gpuvalet.model.errors import Failure
 from gpuvalet.probe.identity import identify
 from gpuvalet.settings.home import Home

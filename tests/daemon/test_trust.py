@@ -1,4 +1,5 @@
 import os
+import struct
 
 import pytest
 
@@ -33,3 +34,14 @@ def test_links_are_judged_by_every_step_on_the_way(file, tmp_path):
     assert weakness(str(tmp_path / "first")) is None
     os.lchown(tmp_path / "second", 1, 1)
     assert weakness(str(tmp_path / "first")) == f"{tmp_path}/second does not belong to root"
+
+
+def test_an_acl_that_lets_a_user_write_is_a_weakness(file):
+    nobody = 0xFFFFFFFF  # what `setfacl -m u:1000:rw` stores: the owner, that user, the group, the mask, the others
+    entries = [(0x01, 6, nobody), (0x02, 6, 1000), (0x04, 4, nobody), (0x10, 6, nobody), (0x20, 4, nobody)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *each) for each in entries)
+    try:
+        os.setxattr(file, "system.posix_acl_access", acl)
+    except OSError:
+        pytest.skip("this file system has no ACLs")
+    assert weakness(str(file)) == f"others can write to {file}"

@@ -6,11 +6,11 @@ from itertools import count
 from gpuvalet.model.config import Config
 from gpuvalet.model.job import RUNNING, Booking, Grant, Job, Request
 from gpuvalet.model.snapshot import GRAPHICS, Gpu, Process, Snapshot
-from gpuvalet.policy.actions import Keep, Refuse, Start, Wait
-from gpuvalet.policy.history import History
-from gpuvalet.policy.plan import plan
-from gpuvalet.policy.queue import Queue
-from gpuvalet.policy.state import State
+from gpuvalet.policy.scheduling.actions import Keep, Refuse, Start, Wait
+from gpuvalet.policy.scheduling.history import History
+from gpuvalet.policy.scheduling.plan import plan
+from gpuvalet.policy.scheduling.queue import Queue
+from gpuvalet.policy.scheduling.state import State
 
 GIB, MINUTE, HOUR = 1024, 60, 3600
 NOW = 1_000_000.0

@@ -22,12 +22,13 @@ from gpuvalet.model.service import (
     Sighting,
     Standing,
 )
-from gpuvalet.policy import outcome, stewardship
-from gpuvalet.policy.actions import Displace, Refuse, Start
-from gpuvalet.policy.holdings import holdings, rank
-from gpuvalet.policy.plan import plan
-from gpuvalet.policy.returning import due_back
-from gpuvalet.policy.steps import Progress, Step
+from gpuvalet.policy.scheduling import outcome
+from gpuvalet.policy.scheduling.actions import Displace, Refuse, Start
+from gpuvalet.policy.scheduling.plan import plan
+from gpuvalet.policy.services import stewardship
+from gpuvalet.policy.services.holdings import holdings, rank
+from gpuvalet.policy.services.returning import due_back
+from gpuvalet.policy.services.steps import Progress, Step
 from tests.policy.builders import DEFAULTS, GIB, HOUR, NOW, gpu, job, machine, process, state
 
 UNDER_ORDERS = (DOZING, STOPPING, STARTING)

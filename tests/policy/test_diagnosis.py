@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpuvalet.daemon.recorder import Recorder
+from gpuvalet.daemon.history.recorder import Recorder
 from gpuvalet.model.frame import frame_from
 from gpuvalet.model.run_facts import Effort, Surroundings
 from gpuvalet.policy.diagnosis.case import Case, Run, frame_of
@@ -146,6 +146,10 @@ def test_a_rank_is_found_on_the_gpu_of_a_larger_one():
 )
 def test_the_visible_set_follows_cudas_rules(setting, expected):
     assert [each.index for each in visible_set(empty(3), Surroundings(True, setting), process())] == expected
+
+
+def test_a_number_of_any_length_ends_the_visible_set():
+    assert [each.index for each in visible_set(empty(3), Surroundings(True, "1," + "9" * 5000), process())] == [1]
 
 
 def test_numbers_mean_nothing_in_a_container_or_an_unreadable_environment():

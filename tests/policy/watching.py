@@ -5,8 +5,8 @@ from dataclasses import replace
 from gpuvalet.model.config import Config
 from gpuvalet.model.holder import Survey
 from gpuvalet.model.idle import IdleRules
-from gpuvalet.policy import idleness
-from gpuvalet.policy.eligibility import Scene, holders_of
+from gpuvalet.policy.reclaiming import idleness
+from gpuvalet.policy.reclaiming.eligibility import Scene, holders_of
 from tests.policy.builders import process
 
 RULES = IdleRules(is_set=True, after_s=60, grace_s=20, action="stop")

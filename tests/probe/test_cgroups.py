@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
+from gpuvalet.probe import containers, procfs
 from gpuvalet.probe.cgroups import container_id, slice_uid, unit
+from gpuvalet.probe.processes import Describer
 
 ID, OUTER_ID = "0123456789abcdef" * 4, "fedcba9876543210" * 4
 USER = "/user.slice/user-1000.slice/user@1000.service"
@@ -84,3 +88,29 @@ def test_a_rootless_container_belongs_to_the_user_of_its_slice():
 @pytest.mark.parametrize("text", ["", "\n", "nonsense", "0:"])
 def test_a_listing_that_says_nothing_gives_nothing(text):
     assert (container_id(text), unit(text), slice_uid(text)) == (None, None, None)
+
+
+@each_version
+def test_a_slice_inside_a_container_names_none_of_the_hosts_users(listing):
+    assert slice_uid(listing(f"/system.slice/docker-{ID}.scope{USER}/app.slice/train.service")) is None
+    assert slice_uid(listing(f"{USER}/libpod-{ID}.scope/user.slice/user-7.slice/session-1.scope")) == 1000
+    assert slice_uid(listing(f"/docker/{OUTER_ID}{USER}/libpod-{ID}.scope")) == 1000
+
+
+@pytest.mark.parametrize(
+    ("path", "is_believed"),
+    [
+        ("/system.slice/docker-{}.scope", True),
+        ("/user.slice/user-41001.slice/docker-{}.scope", True),  # --cgroup-parent
+        ("/user.slice/user-{uid}.slice/user@{uid}.service/docker-{}.scope", True),
+        ("/user.slice/user-41001.slice/user@41001.service/app.slice/{}.scope", False),
+    ],
+)
+def test_a_group_that_another_user_names_after_a_container_is_not_that_container(monkeypatch, path, is_believed):
+    listing, read = v2(path.format(ID, uid=os.geteuid())).encode(), procfs.read
+    monkeypatch.setattr(
+        procfs, "read", lambda pid, name, *rest: listing if name == "cgroup" else read(pid, name, *rest)
+    )
+    monkeypatch.setattr(containers, "names_from_engines", lambda: {ID: ("trainer", "ai/trainer", "7.1.1000")})
+    Describer().describe(os.getpid(), found := {})
+    assert (found["container"], found["job_label"]) == (("trainer", "7.1.1000") if is_believed else (ID[:12], None))

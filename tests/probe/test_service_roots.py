@@ -71,3 +71,15 @@ def test_a_users_pidfile_cannot_name_somebody_elses_process(family, tmp_path):
 def test_a_pidfile_with_nonsense_names_nothing(tmp_path, text):
     (tmp_path / "pid").write_text(text)
     assert roots(pidfile=str(tmp_path / "pid")) == set()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_a_users_link_on_the_way_cannot_lead_to_roots_pidfile(family, tmp_path):
+    for name in ("run", "home/own"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "app.pid").write_text(str(family[1][0]))
+    os.chown(tmp_path / "home", 12345, -1)
+    for link, target in (("home/away", "run"), ("var-run", "run"), ("homes", "home")):
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert roots(pidfile=f"{tmp_path}/home/away/app.pid") == set()
+    assert roots(pidfile=f"{tmp_path}/var-run/app.pid") == roots(pidfile=f"{tmp_path}/homes/own/app.pid") == {family[1]}

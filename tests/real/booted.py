@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.machine import PATIENCE_S, Machine, until
+from tests.machine import Machine, until
 from tests.real.components import (
     CGROUPS,
     SYSTEM_PATH,
@@ -117,16 +117,22 @@ class Booted(Machine):
         if self._nspawn:
             self._nspawn.terminate()
             try:
-                self._nspawn.wait(PATIENCE_S)
-            except subprocess.TimeoutExpired:
+                until(self._has_ended, "the machine to shut down")
+            except AssertionError:
                 self.lose_power()
                 raise
         remove_cgroups(self._group)
 
     def lose_power(self):
         os.kill(self._init, signal.SIGKILL)
-        self._nspawn.wait()
+        until(self._has_ended, "the machine to go off")
         remove_cgroups(self._group)
+
+    def _has_ended(self):
+        """A shutdown stops every process inside. nsenter then stops too, and init waits for it to reap its child."""
+        for process in self.processes:
+            process.send_signal(signal.SIGCONT)
+        return self._nspawn.poll() is not None
 
     def spawn(self, argv, env=None, user=None, **options):
         enter = ["nsenter", f"--target={self._init}", "--all", "--root", "--wd"]

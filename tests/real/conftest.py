@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.real.sshd import Sshd
+
 
 @pytest.fixture(scope="module")
 def folder():
@@ -12,3 +14,10 @@ def folder():
     made.chmod(0o755)
     yield made
     shutil.rmtree(made)
+
+
+@pytest.fixture
+def sshd(machine):
+    server = Sshd(machine)
+    yield server
+    server.close()

@@ -26,7 +26,7 @@ UP, DOWN = Report(Sighting(True)), Report(Sighting(False))
 AS_OWNER = {"user": OWNER, "env": {"XDG_RUNTIME_DIR": f"/run/user/{OWNER.pw_uid}"}}
 _ONE_ERRAND = """\
 import json, os, sys, types
-from gpuvalet.daemon.errands import Errands, Events
+from gpuvalet.daemon.services.errands import Errands, Events
 from gpuvalet.model.records import service_from
 errands = Errands(types.SimpleNamespace(folder=os.environ["HOME"]), events := Events())
 errand = errands.send(sys.argv[1], service_from(json.loads(sys.argv[2])))

@@ -184,6 +184,15 @@ def test_limits_put_the_job_in_a_scope(box, command):
     until(lambda: not box.call("systemctl", "list-units", "--all", "--no-legend", *JOB_UNITS), "the scope to go")
 
 
+def test_a_scope_outlasts_the_kill_of_one_process_for_memory(box):
+    box.install()
+    box.submit("--ram", "200M", "--", *box.train(), user=OTHER)
+    scope = box.call("ps", "-o", "unit:100=", "-p", box.starts(1)[0]["pid"]).strip()
+    if not (policy := box.call("systemctl", "show", "--value", "-p", "OOMPolicy", scope).strip()):
+        pytest.skip("this systemd has no OOMPolicy for scopes")
+    assert scope.startswith("gpuvalet-") and policy == "continue"
+
+
 @pytest.mark.parametrize("command", ["submit", "run"])
 def test_a_job_that_outgrows_its_ram_is_told_so(box, command):
     if not has_controllers(box):

@@ -36,9 +36,9 @@ def test_it_exits_as_the_command_did(machine, script, code):
 
 
 def test_a_command_that_cannot_start_takes_no_gpu(machine):
-    (machine.cwd / "train.py").write_text("")
+    (machine.cwd / "train.sh").write_text("")
     assert "not found" in machine.gpu("run", "--", "no-such-program", expect=127).stderr
-    assert "python ./train.py" in machine.gpu("run", "--", "./train.py", expect=126).stderr
+    assert "not executable" in machine.gpu("run", "--", "./train.sh", expect=126).stderr
     assert machine.daemon_pid() is None
 
 

@@ -1,5 +1,6 @@
 """Errands, on services that are three commands."""
 
+import contextlib
 import http.server
 import os
 import signal
@@ -7,12 +8,15 @@ import socket
 import threading
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from gpuvalet.daemon import errands
+from gpuvalet.daemon.services import errands
 from gpuvalet.model.service import KILL, LOOK, SLEEP, START, STOP, Report, Service, Sighting
 from gpuvalet.runtime.services import files
+from gpuvalet.runtime.services.runner import Runner
+from gpuvalet.runtime.services.trouble import Trouble
 from tests.errand_runner import Loop
 from tests.machine import is_alive, parent_of
 
@@ -242,3 +246,27 @@ def test_a_long_log_is_cut_and_its_end_kept(tmp_path):
     files.trim_logs(str(tmp_path))
     assert (tmp_path / "app.log").read_text() == ""
     assert (tmp_path / "app.log.1").read_text().endswith("end")
+
+
+@pytest.mark.parametrize(
+    ("words", "is_run"),
+    [
+        ("nohup /bin/sh theirs", False),
+        ("env A=1 setsid /bin/sh -e theirs", False),
+        ("nice -n 5 theirs", False),
+        ("timeout 60 sh theirs", False),
+        ("on-theirs", False),
+        ("env on-theirs", False),
+        ("nohup /bin/sh roots theirs", True),  # as data
+    ],
+)
+def test_root_runs_no_users_code_behind_a_wrapper_or_a_first_line(tmp_path, words, is_run):
+    scripts = {"theirs": "", "roots": "#!/bin/sh\n", "on-theirs": f"#! {tmp_path}/theirs -u\n"}
+    for name, text in scripts.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    argv = [f"{tmp_path}/{word}" if word in scripts else word for word in words.split()]
+    with mock.patch("os.geteuid", lambda: 0):
+        runner = Runner(None, lambda path: "it is ana's" if path.endswith("/theirs") else None)
+    with contextlib.nullcontext() if is_run else pytest.raises(Trouble, match="ana's"):
+        runner.locate(argv)

@@ -1,10 +1,13 @@
 import json
+from pathlib import Path
 
 import pytest
+import tomli
 
 from gpuvalet.model.config import Config, Limits
 from gpuvalet.model.errors import BadInput
-from gpuvalet.settings.config_file import MAX_BYTES, load_config
+from gpuvalet.settings.config_file import MAX_BYTES, load_config, parse_config
+from gpuvalet.settings.config_view import as_tables
 
 FULL = """\
 shared = true  # café
@@ -100,3 +103,15 @@ def test_what_config_show_prints_reads_back_the_same(machine, load):
     assert "is valid" in checked.stdout and "no group @gpu-admins" in checked.stderr
     machine.configure("sharde = true")
     assert "line 1" in machine.gpu("config", "check", expect=2).stderr
+
+
+def test_the_course_example_reads_and_shows_as_it_is_written():
+    path = Path(__file__).parents[2] / "docs/course.toml"
+    written, shown = tomli.loads(path.read_text()), as_tables(load_config(str(path)))
+    for table in ("interactive", "batch", "shares"):
+        assert written[table].items() <= shown[table].items()
+
+
+def test_a_default_time_over_the_longest_is_refused():
+    with pytest.raises(BadInput, match=r"line 2: batch\.time: the default time is longer"):
+        parse_config('[batch]\ntime = "5h"\nmax_time = "4h"', "config.toml")

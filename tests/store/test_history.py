@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpuvalet.daemon.bulletin import last_period_end
-from gpuvalet.daemon.timekeeper import Timekeeper
+from gpuvalet.daemon.history.timekeeper import Timekeeper
+from gpuvalet.daemon.notices.bulletin import last_period_end
 from gpuvalet.model.job import RUNNING, Grant, Job, Request
 from gpuvalet.model.report import MOST_POINTS
 from gpuvalet.model.service import ASIDE, STOPPED, UP, Service, Standing

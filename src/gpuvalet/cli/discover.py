@@ -5,16 +5,17 @@ from __future__ import annotations
 import argparse
 import os
 
-from gpuvalet.cli.terminal import confirm, say, write, write_json
+from gpuvalet.cli.dialogue import confirm
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.units import listed
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import say, write, write_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuvalet.model.config import Config
     from gpuvalet.model.snapshot import Snapshot
-    from gpuvalet.policy.discovery import Candidate
+    from gpuvalet.policy.services.discovery import Candidate
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.views.discovery import as_json, as_toml
     from gpuvalet.settings.config_file import load_config
+    from gpuvalet.views.discovery import as_json, as_toml
 
     home = Home()
     config = load_config(home.config)
@@ -56,11 +57,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _find(home: Home, config: Config, shared: bool) -> list[Candidate]:
-    from gpuvalet.daemon.naming import veiled
-    from gpuvalet.daemon.overview import read_overview
+    from gpuvalet.client.overview import read_overview
     from gpuvalet.policy.attribution import attribute, name_services
-    from gpuvalet.policy.discovery import candidates
+    from gpuvalet.policy.services.discovery import candidates
     from gpuvalet.probe.host import user_name
+    from gpuvalet.probe.naming import veiled
     from gpuvalet.probe.service_roots import roots_of
     from gpuvalet.runtime.services import survey
 
@@ -91,10 +92,10 @@ def _sample(home: Home) -> Snapshot:
 
 def _try_out(candidate: Candidate, steward: str, *, as_steward: bool) -> None:
     """Fill in what only its manager can tell."""
-    from gpuvalet.cli.views.discovery import as_toml
     from gpuvalet.model.service import COMMANDS, SYSTEMD
     from gpuvalet.runtime.services import survey
     from gpuvalet.settings.config_file import parse_config
+    from gpuvalet.views.discovery import as_toml
 
     if candidate.manager == SYSTEMD or candidate.owner != steward:
         candidate.user = candidate.owner
@@ -118,10 +119,10 @@ def _try_out(candidate: Candidate, steward: str, *, as_steward: bool) -> None:
 
 
 def _add(home: Home, found: list[Candidate], shared: bool) -> list[str]:
-    from gpuvalet.cli.views.discovery import as_toml
     from gpuvalet.daemon.trust import require_trusted
     from gpuvalet.settings.config_append import append, editing
     from gpuvalet.settings.config_file import load_config
+    from gpuvalet.views.discovery import as_toml
 
     if not (usable := [each for each in found if each.is_usable]):
         return []
@@ -139,8 +140,8 @@ def _add(home: Home, found: list[Candidate], shared: bool) -> list[str]:
 def _keep_daemon(home: Home, shared: bool, *, yes: bool) -> None:
     """Only a daemon brings services back, and after a reboot only one that starts by itself."""
     from gpuvalet.cli.commands import daemon
-    from gpuvalet.daemon import install, launch
-    from gpuvalet.daemon.client import ask_if_up
+    from gpuvalet.client import install, launch
+    from gpuvalet.client.connection import ask_if_up
 
     if not (home.is_system and ask_if_up(home, {"op": "ping"})):
         launch.start(home, stay=not home.is_system)  # which leaves the system's to systemd, and says so

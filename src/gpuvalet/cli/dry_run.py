@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from gpuvalet.cli.terminal import write, write_json
-from gpuvalet.daemon.client import ask
+from gpuvalet.client.connection import ask
 from gpuvalet.model.records import Record, grants_from
 from gpuvalet.model.text import printable
 from gpuvalet.model.units import format_memory, listed
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import write, write_json
 
 _VERBS = {"stop": "stop service {}", "sleep": "put service {} to sleep", "keep_aside": "keep service {} aside"}
 

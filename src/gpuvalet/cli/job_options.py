@@ -40,20 +40,36 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ram", type=checked(parse_size), metavar="SIZE", help="host memory to claim and be held to")
     parser.add_argument("--no-wait", action="store_true", help="fail at once if there is no room")
     parser.add_argument("--cpu-fallback", action="store_true", help="run with no GPU if none is to be had now")
+    parser.add_argument("--python", metavar="PATH", help="the Python for a script or notebook (the active one)")
     parser.add_argument("--dry-run", action="store_true", help="only show where it would run, and who would step aside")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="-- CMD", help="a command, script.py or a notebook"
+    )
+
+
+def words_of(args: argparse.Namespace) -> list[str]:
+    return list(args.command[1:] if args.command[:1] == ["--"] else args.command)
 
 
 def command_of(args: argparse.Namespace) -> list[str]:
-    return list(args.command[1:] if args.command[:1] == ["--"] else args.command)
+    return runnable(words_of(args), args.python)
+
+
+def runnable(words: list[str], python: str | None, *, may_come: bool = False) -> list[str]:
+    """A script or a notebook gets what runs it."""
+    if not words or not words[0].endswith((".py", ".ipynb")):
+        return words
+    from gpuvalet.notebook.as_job import command_for
+
+    return command_for(words, python, may_come=may_come)
 
 
 def check_containers(commands: list[list[str]]) -> None:
     from gpuvalet.model.commands import mentions_engine
 
     if suspects := list(filter(mentions_engine, commands)):
-        from gpuvalet.cli.terminal import say
         from gpuvalet.model.container_command import check
+        from gpuvalet.views.terminal import say
 
         for warning in filter(None, set(map(check, suspects))):
             say(warning)

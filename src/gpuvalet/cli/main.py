@@ -7,16 +7,18 @@ import os
 import sys
 
 from gpuvalet import __version__
-from gpuvalet.cli.arguments import Parser
-from gpuvalet.cli.terminal import say
 from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.views.terminal import say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
+    from gpuvalet.cli.arguments import Parser
+
 COMMANDS = {
     "status": "who holds each GPU (what plain `gpu` shows)",
+    "top": "watch it all live, and act on it",
     "run": "wait for room, then run a command in the foreground",
     "submit": "queue a command, or a sweep of them",
     "jobs": "list jobs, and why they wait",
@@ -28,15 +30,16 @@ COMMANDS = {
     "rerun": "queue a job again",
     "adopt": "make a job of a process that already runs",
     "book": "reserve GPUs for a time",
+    "kernel": "make Jupyter's kernels share the GPUs",
     "why": "explain a slow, stuck, waiting or failed run",
     "doctor": "check the driver, the daemon, Docker and your Python",
     "disk": "where your disk quota went",
-    "service": "list, start, stop or discover the services that step aside",
+    "service": "list, start, stop or discover services",
     "free": "take memory back from a GPU, with the least harm",
     "kill": "end processes that hold GPU memory",
     "keep": "protect an idle process or job from being stopped",
     "report": "who used what over a time, and how much was wasted",
-    "web": "serve metrics for Prometheus",
+    "web": "serve the dashboard, and metrics for Prometheus",
     "events": "what was done, by whom, and why",
     "notify": "choose where your own notifications go",
     "pause": "start no more jobs",
@@ -44,6 +47,7 @@ COMMANDS = {
     "daemon": "start, stop or install the daemon",
     "config": "check or show the configuration",
     "simulate": "replay a trace of jobs through the planner",
+    "slurm-config": "print a Slurm configuration for these machines",
     "completion": "print the shell's completion script",
     "demo": "try it all on simulated GPUs",
 }
@@ -84,12 +88,14 @@ def main(argv: list[str] | None = None) -> int:
 
 def full_parser() -> Parser:
     """Every command at once, for help and completion."""
+    from gpuvalet.cli.arguments import Parser
+
     parser = Parser(prog="gpu", usage="gpu [COMMAND] [OPTIONS]")
     parser.add_argument("--version", action="version", version=f"gpuvalet {__version__}")
     _load("status").configure(parser)
     parser.description = "See who holds each GPU, and run commands on the right one."
     parser.epilog = _EXAMPLES
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", prog="gpu")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND [OPTIONS]", prog="gpu")
     for name, summary in COMMANDS.items():
         _load(name).configure(commands.add_parser(name, help=summary))
     return parser
@@ -100,11 +106,20 @@ def _dispatch(words: list[str]) -> int:
         import argcomplete
 
         argcomplete.autocomplete(full_parser(), always_complete_options="long")
+    if not words:  # typed all day, and argparse would add a fifth to its time
+        from gpuvalet.cli import status_here
+
+        return status_here.show()
+    if words == ["--version"]:
+        print(f"gpuvalet {__version__}")
+        return 0
+    from gpuvalet.cli.arguments import Parser
+
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     if words[:1] in (["-h"], ["--help"], ["--version"]):
         full_parser().parse_args(words[:1])
-    name, rest = ("status", words) if not words or words[0].startswith("-") else (words[0], words[1:])
+    name, rest = ("status", words) if words[0].startswith("-") else (words[0], words[1:])
     if name not in COMMANDS:
         from difflib import get_close_matches
 
@@ -116,7 +131,7 @@ def _dispatch(words: list[str]) -> int:
 
 
 def _load(name: str) -> ModuleType:
-    return __import__(f"gpuvalet.cli.commands.{name}", fromlist=["run"])
+    return __import__(f"gpuvalet.cli.commands.{name.replace('-', '_')}", fromlist=["run"])
 
 
 def _fill_if_closed(fd: int) -> None:

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from gpuvalet.cli.terminal import say
-from gpuvalet.daemon.client import ask_if_up
+from gpuvalet.client.connection import ask_if_up
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.frame import Tenant
 from gpuvalet.model.job import Job
@@ -13,6 +12,7 @@ from gpuvalet.policy.failures.scene import Scene
 from gpuvalet.runtime import run_file
 from gpuvalet.runtime.foreground import Failed
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import say
 
 _ANSWER_S = 2.0
 

@@ -1,1 +1,1 @@
-"""The one process that hands out GPUs, and the client that talks to it."""
+"""The one process that hands out GPUs."""

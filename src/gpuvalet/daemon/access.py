@@ -1,20 +1,28 @@
-"""Who may ask for what. The caller is whoever the kernel says is at the other end, never a name in the request."""
+"""Who may ask for what. The caller is whoever the kernel says is at the other end, never a name in the request.
+
+A web server wraps each request in a `visit`. The caller is then the owner of the session, or with none a stranger.
+"""
 
 import os
 from collections.abc import Callable, Iterator
 
+from gpuvalet.daemon.accounts import STRANGER
 from gpuvalet.daemon.core import Daemon
 from gpuvalet.daemon.requests import (
     adopt,
     audit,
     bookings,
+    claiming,
     control,
     dry_run,
     following,
     foreground,
+    kernels,
     listing,
     reclaim,
     services,
+    signing_in,
+    status,
     steering,
     submit,
     usage,
@@ -23,6 +31,7 @@ from gpuvalet.daemon.requests import (
 from gpuvalet.daemon.requests.call import Call
 from gpuvalet.daemon.requests.targets import selected
 from gpuvalet.daemon.server import WAITING_A_USER, Peer, Replies
+from gpuvalet.daemon.sessions import SIGNED_OUT
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import FOREGROUND
 from gpuvalet.model.records import Record
@@ -68,14 +77,18 @@ REQUESTS: dict[str, tuple[Callable[[Call], Iterator[Record] | None], Callable[[C
     "ping": (anyone, control.ping),
     "stay": (anyone, control.stay),
     "overview": (anyone, listing.overview),
+    "status": (anyone, status.status),
     "jobs": (anyone, listing.list_jobs),
     "wait": (anyone, following.wait),
     "drained": (anyone, following.drained),
     "bookings": (anyone, bookings.list_bookings),
     "submit": (anyone, submit.submit),
+    "take_ids": (anyone, control.take_ids),
     "run": (anyone, foreground.run),
     "started": (keeper_of_job, foreground.started),
     "beside": (keeper_of_job, foreground.beside),
+    "claim": (anyone, claiming.claim),
+    "unclaim": (anyone, claiming.unclaim),
     "logs": (owner_of_jobs, following.logs),
     "cancel": (owner_of_jobs, steering.cancel),
     "hold": (owner_of_jobs, steering.hold),
@@ -98,25 +111,60 @@ REQUESTS: dict[str, tuple[Callable[[Call], Iterator[Record] | None], Callable[[C
     "holders": (anyone, reclaim.holders),
     "end": (reclaim.owner_of_processes, reclaim.end),
     "keep": (reclaim.owner_of_kept, reclaim.keep),
+    "web_login": (anyone, signing_in.login),
+    "web_redeem": (anyone, signing_in.redeem),
+    "web_logout": (anyone, signing_in.logout),
+    "web_leave": (anyone, signing_in.leave),
+    "whoami": (anyone, signing_in.whoami),
+    "kernel_start": (anyone, kernels.start),
+    "kernel_seat": (anyone, kernels.take_seat),
+    "kernel_told": (anyone, kernels.was_told),
+    "kernels": (anyone, kernels.list_kernels),
     "pause": (admin, control.pause),
     "stop": (admin, control.stop),
 }
-_LONG_LIVED = ("run", "wait", "logs", "drained")
+_LONG_LIVED = ("run", "claim", "wait", "logs", "drained")
+# All that a visit may ask for. None of it runs a command, or makes another session.
+OF_A_STRANGER = ("overview", "jobs", "bookings", "services", "events", "report", "web_redeem")
+OF_A_SESSION = (*OF_A_STRANGER, "whoami", "web_leave", "logs", "cancel", "keep", "book", "unbook", "holders", "end")
 
 
 def dispatch(daemon: Daemon, peer: Peer, message: Record) -> Replies:
-    replies = _answer(daemon, peer, message)
-    if veil := daemon.accounts.veil_for(peer.uid, daemon.config):
+    if not daemon.shared and peer.uid != os.geteuid():
+        raise Failure("this daemon serves only the user who started it.", "To serve everyone, set `shared = true`.")
+    uid, message = _visitor(daemon, peer, message) if message.get("op") == "visit" else (peer.uid, message)
+    replies = _answer(Call(daemon, peer, daemon.accounts.of(uid), message))
+    if veil := daemon.accounts.veil_for(uid, daemon.config):
         from gpuvalet.daemon.veiling import veiled
 
         return veiled(replies, message, veil)
     return replies
 
 
-def _answer(daemon: Daemon, peer: Peer, message: Record) -> Replies:
-    if not daemon.shared and peer.uid != os.geteuid():
-        raise Failure("this daemon serves only the user who started it.", "To serve everyone, set `shared = true`.")
-    call = Call(daemon, peer, daemon.accounts.of(peer.uid), message)
+def visitor_of(daemon: Daemon, peer: Peer, message: Record) -> int | None:
+    """Whose time a visit takes. One that will be refused takes the strangers'."""
+    if message.get("op") != "visit":
+        return None
+    try:
+        return _visitor(daemon, peer, message)[0]
+    except Failure:
+        return STRANGER.uid
+
+
+def _visitor(daemon: Daemon, peer: Peer, visit: Record) -> tuple[int, Record]:
+    """Whose request it is, and the request."""
+    call = Call(daemon, peer, STRANGER, visit)
+    secret, request = call.get("session", ""), call.get("request", Record())
+    uid = daemon.accounts.sessions.uid_of(secret, (peer.uid, peer.process)) if secret else STRANGER.uid
+    if request.get("op") not in OF_A_SESSION:
+        raise Failure("a web page may not ask for that.")
+    if not secret and request["op"] not in OF_A_STRANGER:
+        raise Failure("you are not signed in.", "`gpu web login` gives a link.", SIGNED_OUT)
+    return uid, {**request, "session": secret}
+
+
+def _answer(call: Call) -> Replies:
+    peer, message = call.peer, call.message
     if call.get("op", "") not in REQUESTS:
         raise BadInput("the daemon does not know that request.", "After an upgrade, restart it: `gpu daemon stop`.")
     rule, handle = REQUESTS[message["op"]]

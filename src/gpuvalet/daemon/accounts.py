@@ -9,14 +9,17 @@ import pwd
 import time
 from dataclasses import dataclass
 
+from gpuvalet.daemon.rations import Rations
+from gpuvalet.daemon.sessions import Sessions
 from gpuvalet.model.config import Config, Limits
-from gpuvalet.policy.limits import is_admin, limits_for
+from gpuvalet.policy.scheduling.limits import is_admin, limits_for
+from gpuvalet.probe import host
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuvalet.policy.privacy import Veil
 
-_MOST_WORDS = 10_000
+_MOST_WORDS = _MOST_ACCOUNTS = 10_000
 _REMEMBER_S = 30  # the user database may be across a network
 
 
@@ -27,20 +30,26 @@ class Account:
     groups: frozenset[str]
 
     def is_admin(self, config: Config) -> bool:
-        return self.uid in (0, os.geteuid()) or is_admin(config, self.user, self.groups)
+        return self is not STRANGER and (self.uid in (0, os.geteuid()) or is_admin(config, self.user, self.groups))
 
     def limits(self, config: Config) -> Limits:
         return limits_for(config, self.user, self.groups)
 
 
+STRANGER = Account(-1, "", frozenset())  # a visitor of the web page who has not signed in, and owns nothing
+
+
 class Accounts:
     def __init__(self) -> None:
+        self.sessions, self.rations = Sessions(host.uptime_s), Rations()
         self._known: dict[int, tuple[float, Account]] = {}
         self._words: dict[str, bool] = {}  # whether each is a user's name
         self._words_until = 0.0
 
     def of(self, uid: int) -> Account:
         if uid not in self._known or time.monotonic() > self._known[uid][0]:
+            if len(self._known) >= _MOST_ACCOUNTS:  # a request can name any number as a uid
+                self._known.clear()
             self._known[uid] = time.monotonic() + _REMEMBER_S, _look_up(uid)
         return self._known[uid][1]
 
@@ -80,6 +89,8 @@ def is_known(name: str) -> bool:
 
 
 def _look_up(uid: int) -> Account:
+    if uid == STRANGER.uid:
+        return STRANGER
     try:
         entry = pwd.getpwuid(uid)
     except KeyError:

@@ -10,7 +10,7 @@ from sqlite3 import Connection
 
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.records import Record
-from gpuvalet.policy.summary import summary
+from gpuvalet.policy.notices.summary import summary
 from gpuvalet.store import erasure
 from gpuvalet.store.history import file, summing
 
@@ -20,6 +20,7 @@ _MOST_S = 110
 def main() -> None:
     order = json.load(sys.stdin)
     signal.alarm(_MOST_S)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # the daemon may have died since it asked
     os.nice(5)
     gc.disable()
     try:
@@ -27,7 +28,13 @@ def main() -> None:
             answer = _carry_out(database, order)
     except Failure as failure:
         answer = {"error": failure.cause, "advice": failure.advice}
-    sys.stdout.write(json.dumps(answer, separators=(",", ":"), default=vars))
+    if order.get("gpus_as_text") and "gpus" in answer:
+        answer = {**answer, "gpus": list(map(_as_json, answer["gpus"]))}
+    sys.stdout.write(_as_json(answer))
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), default=vars)
 
 
 def _carry_out(database: Connection, order: Record) -> Record:

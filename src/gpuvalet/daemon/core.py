@@ -5,31 +5,40 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 from gpuvalet.daemon.accounts import Accounts
-from gpuvalet.daemon.bulletin import Bulletin
-from gpuvalet.daemon.coroner import Coroner
 from gpuvalet.daemon.events import Events
-from gpuvalet.daemon.historian import Historian
+from gpuvalet.daemon.history.historian import Historian
+from gpuvalet.daemon.history.recorder import Recorder
 from gpuvalet.daemon.housekeeping import Housekeeping
-from gpuvalet.daemon.job_files import JobFiles
+from gpuvalet.daemon.jobs.coroner import Coroner
+from gpuvalet.daemon.jobs.job_files import JobFiles
+from gpuvalet.daemon.jobs.scheduler import Scheduler
+from gpuvalet.daemon.jobs.supervisor import Supervisor
+from gpuvalet.daemon.jobs.warden import Warden
 from gpuvalet.daemon.ledger import Ledger
 from gpuvalet.daemon.log import log, logged_failures
-from gpuvalet.daemon.notifier import Notifier
+from gpuvalet.daemon.notices.bulletin import Bulletin
+from gpuvalet.daemon.notices.notifier import Notifier
 from gpuvalet.daemon.observer import Observer
-from gpuvalet.daemon.reclaimer import Reclaimer
-from gpuvalet.daemon.recorder import Recorder
-from gpuvalet.daemon.scheduler import Scheduler
-from gpuvalet.daemon.steward import Steward
-from gpuvalet.daemon.supervisor import Supervisor
+from gpuvalet.daemon.reclaiming.reclaimer import Reclaimer
+from gpuvalet.daemon.services.steward import Steward
 from gpuvalet.daemon.trust import require_trusted
-from gpuvalet.daemon.warden import Warden
 from gpuvalet.model.config import Config
 from gpuvalet.model.errors import Failure
 from gpuvalet.probe.sampler import Sampler
 from gpuvalet.settings.config_file import load_config
 from gpuvalet.settings.home import Home
+from gpuvalet.store import journal
 from gpuvalet.store.database import open_database
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.daemon.kernels.proctor import Proctor
+    from gpuvalet.daemon.kernels.usher import Usher
+    from gpuvalet.model.seat import Seat
+    from gpuvalet.model.snapshot import Snapshot
 
 
 class Daemon:
@@ -65,12 +74,32 @@ class Daemon:
         self._bulletin = Bulletin(self.ledger, self.historian, self.notifier, clock)
         self._warden = Warden(self.ledger, self.supervisor, self.notifier)
         self._housekeeping = Housekeeping(home, self.ledger, self.files)
+        self._has_seated = bool(journal.fact(self.ledger.database, journal.KERNEL_SEATS, []))
+
+    # These two are loaded only where kernels or shares are used.
+
+    @cached_property
+    def usher(self) -> Usher:
+        from gpuvalet.daemon.kernels.usher import Usher
+
+        self._has_seated = True
+        return Usher(self.ledger, self.observer, self.scheduler, self.accounts, self.clock)
+
+    @cached_property
+    def _proctor(self) -> Proctor:
+        from gpuvalet.daemon.kernels.proctor import Proctor
+
+        return Proctor(self)
+
+    @property
+    def seats(self) -> list[Seat]:
+        return list(self.usher.seats.values()) if self._has_seated else []
 
     @property
     def has_work(self) -> bool:
         config = self.config
         is_watching = self.ledger.services or config.idle.is_set or config.notify.urls or config.report_every
-        is_busy = self.reclaimer.is_busy or self.notifier.is_busy
+        is_busy = self.reclaimer.is_busy or self.notifier.is_busy or self.seats
         return bool(self.ledger.running or self.ledger.queued or self.ledger.bookings or is_watching or is_busy)
 
     def turn(self, serve: Callable[[], None]) -> None:
@@ -95,6 +124,8 @@ class Daemon:
             self.steward.step(has_sample=has_sample)
         with logged_failures():
             self.reclaimer.step(self.config, sample)
+        if sample:
+            self._watch_shares(sample)
         serve()
         if has_sample:
             with logged_failures():
@@ -112,6 +143,14 @@ class Daemon:
             self.historian.step(self.config, sample, self.observer.interval_s(self.config))
         with logged_failures():
             self._bulletin.step(self.config)
+
+    def _watch_shares(self, sample: Snapshot) -> None:
+        if self.seats:
+            with logged_failures():
+                self.usher.step(self.config, sample)
+        if self.seats or any(job.request.shares for job in self.ledger.running.values()):
+            with logged_failures():
+                self._proctor.step(self.config, sample, self.seats)
 
     def close(self) -> None:
         self.observer.close()

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterator
 
-from gpuvalet.daemon.job_files import JobFiles
+from gpuvalet.daemon.jobs.job_files import JobFiles
 from gpuvalet.daemon.ledger import Ledger
 from gpuvalet.model.config import Config
 from gpuvalet.settings.home import Home
-from gpuvalet.store import retention
+from gpuvalet.store import crowding, retention
 from gpuvalet.store.database import keep_room, transaction
 
 _AFTER_A_CHANGE_S, _BUSY_S, _IDLE_S = 2, 30, 600
@@ -21,6 +22,7 @@ class Housekeeping:
         self._saved_at = time.monotonic()
         self._saved_version = self._pruned_version = ledger.version
         self._pruned_at = -float(_IDLE_S)
+        self._thinning: Iterator[bool] | None = None
 
     def step(self, config: Config, now: float) -> None:
         ledger, moment = self._ledger, time.monotonic()
@@ -32,7 +34,10 @@ class Housekeeping:
         if moment > self._pruned_at + min(1 if is_pressed else 60, config.keep_jobs_s):
             self._pruned_version = ledger.version
             self._pruned_at = moment
+            self._thinning = self._thinning or crowding.thin_events(ledger.database)
             self._prune(config, now)
+        if self._thinning and not next(self._thinning, False):
+            self._thinning = None
 
     def _prune(self, config: Config, now: float) -> None:
         with transaction(self._ledger.database):

@@ -15,9 +15,9 @@ from gpuvalet.model.event import Event
 from gpuvalet.model.job import FOREGROUND, QUEUED, RUNNING, TRANSITIONS, Booking, Job
 from gpuvalet.model.records import Record
 from gpuvalet.model.service import Standing
-from gpuvalet.policy.gates import Gates
-from gpuvalet.policy.history import History
-from gpuvalet.policy.queue import Queue
+from gpuvalet.policy.scheduling.gates import Gates
+from gpuvalet.policy.scheduling.history import History
+from gpuvalet.policy.scheduling.queue import Queue
 from gpuvalet.probe import host
 from gpuvalet.store import bookings, jobs, journal, services
 from gpuvalet.store.database import transaction

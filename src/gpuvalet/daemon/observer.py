@@ -9,22 +9,23 @@ from collections.abc import Callable, Generator
 from gpuvalet.daemon.accounts import Accounts
 from gpuvalet.daemon.events import Events
 from gpuvalet.daemon.ledger import Ledger
-from gpuvalet.daemon.naming import with_services
 from gpuvalet.model.config import Config
 from gpuvalet.model.event import Event
 from gpuvalet.model.job import Job
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.policy.attribution import attribute
-from gpuvalet.policy.booking import intruders
-from gpuvalet.policy.history import gpus_held
-from gpuvalet.policy.metering import meter
-from gpuvalet.probe.sampler import Sampler
+from gpuvalet.policy.scheduling.booking import intruders
+from gpuvalet.policy.scheduling.history import gpus_held
+from gpuvalet.policy.scheduling.metering import meter
+from gpuvalet.probe.naming import with_services
+from gpuvalet.probe.sampler import THRIFTY, Sampler
 from gpuvalet.runtime import terminals
 
 _IDLE_INTERVAL_S = 10.0  # with no job and no booking, only fair share needs samples
 _NO_DRIVER_INTERVAL_S = 60.0
 # Just after a job starts or ends, memory comes and goes within moments.
 _BRISK_INTERVAL_S, _BRISK_FOR_S = 0.25, 5.0
+_COSTLY_S, _RECENT_S = 0.3, 3.0
 
 
 class Observer:
@@ -36,13 +37,18 @@ class Observer:
         self._watched_fd: int | None = None
         self._asked = self._answered = 0  # samples are numbered
         self._wanted = 1
+        self._glance_wanted = 0
+        self._is_glancing = False
+        self._seen: tuple[int, Snapshot] | None = None  # the last sample of either kind, with its number
         self._asked_at = self._answered_at = time.monotonic()
         self._brisk_until = self._hurry_until = 0.0
         self._version = -1
+        self._took_s = [0.0, 0.0]  # the last two samples; any one can be slow by chance
         self._metered_s: dict[tuple[int, int], float] = {}
         self._told: set[tuple[int, int]] = set()
         self.steward = accounts.of(os.geteuid()).user
         self.snapshot: Snapshot | None = None
+        self.has_kernels = False
         # A job that ended after the sample began may have left memory that the sample does not show.
         self.ended_meanwhile: list[Job] = []
 
@@ -53,17 +59,36 @@ class Observer:
             yield None
         return self.snapshot
 
+    def glance(self) -> Generator[None, None, Snapshot]:
+        """For showing: a light sample, on which nothing is decided or recorded.
+
+        Where samples take long, the last one serves, or every look would have to wait for one to end.
+        """
+        snapshot, age_s = self.snapshot, time.monotonic() - self._answered_at
+        is_sound = snapshot and not snapshot.failure and not any(gpu.failure for gpu in snapshot.gpus)
+        if snapshot and is_sound and min(self._took_s) > _COSTLY_S and age_s < _RECENT_S:
+            return snapshot
+        wanted = self._glance_wanted = self._asked + 1
+        while self._seen is None or self._seen[0] < wanted:
+            yield None
+        return self._seen[1]
+
     def collect(self) -> bool:
         """True when a new snapshot has just come."""
         self._unwatch()
         snapshot = self._sampler.poll()
         if snapshot is None:
             return False
-        since_last_s, self._answered_at = time.monotonic() - self._answered_at, time.monotonic()
-        running = [*self._ledger.running.values(), *self.ended_meanwhile]
-        self._answered, self.snapshot = self._asked, attribute(snapshot, running)
+        running = [*self._ledger.running.values(), *([] if self._is_glancing else self.ended_meanwhile)]
+        snapshot = attribute(snapshot, running)
         if self._ledger.services:
-            self.snapshot = with_services(self.snapshot, self._ledger.services.values(), self.steward)
+            snapshot = with_services(snapshot, self._ledger.services.values(), self.steward)
+        self._seen = self._asked, snapshot
+        if self._is_glancing:
+            return False
+        since_last_s, self._answered_at = time.monotonic() - self._answered_at, time.monotonic()
+        self._took_s = [self._took_s[1], self._answered_at - self._asked_at]
+        self._answered, self.snapshot = self._asked, snapshot
         # Time in which nobody was watching, as while the daemon was down, is charged to nobody.
         self._ledger.history.accrue(self._clock(), gpus_held(self.snapshot, running), since_last_s)
         self._meter(self.snapshot, since_last_s)
@@ -78,9 +103,13 @@ class Observer:
         is_wanted = self._wanted > self._asked or (has_changed and bool(self._ledger.queue))
         if self._sampler.due is None:
             self._version = self._ledger.version
-            if is_wanted or now >= due_at:
+            self._is_glancing = not (is_wanted or now >= due_at)
+            if not self._is_glancing:
                 self._asked, self._asked_at, self.ended_meanwhile = self._asked + 1, now, []
                 self._sampler.ask()
+            elif self._glance_wanted > self._asked:
+                self._asked += 1
+                self._sampler.ask(THRIFTY)
         self._events.wake_in((self._sampler.due or due_at) - now)
         if self._sampler.due is not None and (fd := self._sampler.fileno()) is not None:
             self._events.watch(fd, lambda: None)
@@ -135,7 +164,7 @@ class Observer:
         if time.monotonic() < max(self._hurry_until, self._brisk_until if has_work else 0):
             return min(config.sampling_interval_s, _BRISK_INTERVAL_S)
         # Whoever sets a short interval, or has something to be watched, gets the interval as it is.
-        is_watching = config.idle.is_set or config.sampling_interval_s < Config.sampling_interval_s
+        is_watching = config.idle.is_set or self.has_kernels or config.sampling_interval_s < Config.sampling_interval_s
         return (
             config.sampling_interval_s if has_work or is_watching else max(config.sampling_interval_s, _IDLE_INTERVAL_S)
         )

@@ -38,15 +38,16 @@ def serve(home: Home, *, on_demand: bool, detached: bool) -> None:
     if detached:  # not bound to the cores of whichever command happened to start it
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, range(os.cpu_count() or 1))
-    sampler = Sampler(home.simulation, ("topology", "process_utilization", "activity"))
+    sampler = Sampler(home.simulation, ("topology", "process_utilization", "activity", "remember"))
     sampler.ask()  # before the imports below: the driver wakes meanwhile, and the child carries none of them
 
-    from gpuvalet.daemon.access import dispatch
+    from gpuvalet.daemon.access import dispatch, visitor_of
     from gpuvalet.daemon.core import Daemon
     from gpuvalet.daemon.server import Server
 
     daemon = Daemon(home, load_config(home.config), sampler, shared=shared, stays=shared or not on_demand)
-    server = Server(home.socket, 0o666 if shared else 0o600, daemon.events, partial(dispatch, daemon))
+    mode = 0o666 if shared else 0o600
+    server = Server(home.socket, mode, daemon.events, partial(dispatch, daemon), partial(visitor_of, daemon))
     _leave_on_signals(daemon)
     if detached:
         _report_ready(home)
@@ -72,6 +73,14 @@ def serve(home: Home, *, on_demand: bool, detached: bool) -> None:
         server.close()
         daemon.close()
     log("stopped")
+
+
+def leave_starter() -> None:
+    """Go on as nobody's child, and without the signal settings of whichever command started this."""
+    if os.fork():
+        os._exit(0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
 def _prepare_folders(home: Home) -> bool:
@@ -121,7 +130,7 @@ def _leave_on_signals(daemon: Daemon) -> None:
 
 
 def _report_ready(home: Home) -> None:
-    from gpuvalet.daemon.launch import READY
+    from gpuvalet.daemon.wire import READY
 
     with contextlib.suppress(OSError):
         if os.path.getsize(home.daemon_log) > _MAX_LOG_BYTES:

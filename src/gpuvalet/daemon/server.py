@@ -28,6 +28,7 @@ BUFFERED_BYTES_A_USER = 2 * wire.MAX_REQUEST_BYTES
 MAX_JSON_ITEMS = 1_500_000
 # A user may take this share of the daemon's time, after a burst. Every request costs at least a little.
 TIME_SHARE, BURST_S, LEAST_COST_S = 0.4, 5.0, 0.002
+VISITORS_PART = 0.4  # of a web server's allowance, for each person and for all strangers together
 
 # A handler yields a reply to send it, None to sleep until something happens, or AGAIN to let others have a turn.
 AGAIN: Record = {}
@@ -48,10 +49,11 @@ class _Allowance:
     buffered_bytes: int = 0
     seconds: float = BURST_S
     as_of: float = field(default_factory=time.monotonic)
+    part: float = 1.0
 
     def spend(self, seconds: float) -> bool:
         now = time.monotonic()
-        self.seconds = min(self.seconds + (now - self.as_of) * TIME_SHARE, BURST_S) - seconds
+        self.seconds = min(self.seconds + (now - self.as_of) * TIME_SHARE * self.part, BURST_S * self.part) - seconds
         self.as_of = now
         return self.seconds > 0
 
@@ -67,13 +69,27 @@ class _Connection:
     replies: Replies | None = None
     unsent: deque[tuple[memoryview, int | None]] = field(default_factory=deque)
     is_answered: bool = False
+    visitors_allowance: _Allowance | None = None
+
+    def spend(self, seconds: float) -> bool:
+        """Whether there is time left for it."""
+        has_time = self.allowance.spend(seconds) or self.peer.uid == os.geteuid()
+        return (not self.visitors_allowance or self.visitors_allowance.spend(seconds)) and has_time
 
 
 class Server:
-    def __init__(self, path: str, mode: int, events: Events, handle: Callable[[Peer, Record], Replies]) -> None:
+    def __init__(
+        self,
+        path: str,
+        mode: int,
+        events: Events,
+        handle: Callable[[Peer, Record], Replies],
+        visitor_of: Callable[[Peer, Record], int | None],
+    ) -> None:
         self._path, self._mode, self._events, self._handle = path, mode, events, handle
         self._connections: dict[_Connection, None] = {}
-        self._allowances: dict[int, _Allowance] = {}
+        self._visitor_of = visitor_of
+        self._allowances: dict[int | tuple[int, int], _Allowance] = {}  # by uid, or a server's and its visitor's
         self._deaf_until = 0.0
         self._most_connections = os.sysconf("SC_OPEN_MAX") // 2  # the rest are for watching jobs
         self._listen()
@@ -123,7 +139,7 @@ class Server:
             elif connection.is_complete and not connection.unsent and not connection.is_answered:
                 began = time.monotonic()
                 if self._advance(connection):
-                    connection.allowance.spend(time.monotonic() - began)
+                    connection.spend(time.monotonic() - began)
             if connection.deadline is not None:
                 self._events.wake_in(connection.deadline - now)
 
@@ -180,12 +196,12 @@ class Server:
     def _advance(self, connection: _Connection) -> bool:
         """Run the request up to its next pause. False when it only went back to sleep."""
         is_first = connection.replies is None
-        if connection.peer.uid != os.geteuid() and not connection.allowance.spend(0):
+        if not connection.spend(0):
             self._events.wake_in(0.1)
             return False
         try:
             if connection.replies is None:
-                connection.replies = self._handle(connection.peer, _parse(connection.received))
+                connection.replies = self._replies(connection)
             reply = next(connection.replies)
         except StopIteration as end:
             connection.is_answered = True
@@ -194,7 +210,7 @@ class Server:
             self._refuse(connection, failure)
         except Exception:
             log_bug("a request")
-            self._refuse(connection, Failure("the daemon met an internal error.", "Its log has the details."))
+            self._refuse(connection, Failure(wire.INTERNAL_ERROR, "Its log has the details."))
         else:
             if reply is None:
                 return is_first
@@ -202,6 +218,15 @@ class Server:
                 self._send(connection, {**reply, "more": True})
             self._events.wake_in(0)
         return True
+
+    def _replies(self, connection: _Connection) -> Replies:
+        peer, request = connection.peer, _parse(connection.received)
+        if (visitor := self._visitor_of(peer, request)) is not None:
+            allowance = self._allowances.setdefault((peer.uid, visitor), _Allowance(part=VISITORS_PART))
+            connection.visitors_allowance = allowance
+            if not allowance.spend(LEAST_COST_S):
+                yield AGAIN  # it waits, since a refusal would bring the next request at once
+        return (yield from self._handle(peer, request))
 
     def _refuse(self, connection: _Connection, failure: Failure, *, busy: bool = False) -> None:
         connection.is_complete = connection.is_answered = True

@@ -23,7 +23,7 @@ def weakness(path: str) -> str | None:
         try:
             facts = os.lstat(here)
         except (FileNotFoundError, NotADirectoryError):
-            return f"others can create {here}" if _is_open(os.lstat(folder)) else None
+            return f"others can create {here}" if _is_open(folder, os.lstat(folder)) else None
         if facts.st_uid != 0:
             return f"{here} does not belong to root"
         if stat.S_ISLNK(facts.st_mode):
@@ -33,7 +33,7 @@ def weakness(path: str) -> str | None:
             folder, pending = "/" if target.startswith("/") else folder, target.split("/") + pending
             continue
         # In a sticky folder, such as /tmp, others can add entries but not replace root's.
-        if _is_open(facts) and not (facts.st_mode & stat.S_ISVTX and any(pending)):
+        if _is_open(here, facts) and not (facts.st_mode & stat.S_ISVTX and any(pending)):
             return f"others can write to {here}"
         folder = here
     return None
@@ -64,5 +64,13 @@ def _code() -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in (*folders, *files))
 
 
-def _is_open(facts: os.stat_result) -> bool:
-    return bool(facts.st_mode & stat.S_IWOTH or (facts.st_mode & stat.S_IWGRP and facts.st_gid != 0))
+def _is_open(path: str, facts: os.stat_result) -> bool:
+    # With an ACL, the group's bits are the most that it gives any user or group.
+    return bool(facts.st_mode & stat.S_IWOTH or (facts.st_mode & stat.S_IWGRP and (facts.st_gid or _has_acl(path))))
+
+
+def _has_acl(path: str) -> bool:
+    try:
+        return "system.posix_acl_access" in os.listxattr(path)
+    except OSError:
+        return False

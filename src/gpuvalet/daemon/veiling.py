@@ -13,17 +13,10 @@ def veiled(replies: Replies, request: Record, veil: Veil) -> Replies:
     try:
         while True:
             reply = next(replies)
-            yield reply if reply is None or reply is AGAIN else _found(veil.reply(reply), request)
+            yield reply if reply is None or reply is AGAIN else veil.reply(reply)
     except StopIteration as end:
-        return _found(veil.reply(end.value), request)
+        return dict(veil.reply(end.value))
     except Failure as failure:
         raise Failure(veil.text(failure.cause), veil.text(failure.advice), failure.exit_code) from None
     finally:
         replies.close()
-
-
-def _found(reply: Record, request: Record) -> Record:
-    """A search of the events finds only what can be seen."""
-    if (wanted := request.get("target")) and "events" in reply:
-        reply["events"] = [each for each in reply["events"] if wanted.lower() in (each["target"] or "").lower()]
-    return reply

@@ -10,7 +10,9 @@ import os
 import sys
 from collections.abc import Callable
 
+INTERNAL_ERROR = "the daemon met an internal error."
 MAX_REQUEST_BYTES = 16 * 1024 * 1024
+READY = "ready"  # what a detached daemon says to the command that started it
 MAX_JOBS_A_SUBMISSION = 50_000
 _MAX_ADDRESS_BYTES = 100
 

@@ -43,12 +43,12 @@ class Stage:
         for name, arguments in (("gpu", "-m gpuvalet"), ("python", "")):
             (tools / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
             (tools / name).chmod(0o755)
-        self._environment = {
+        self.environment = {
             **os.environ,
             HOME_VARIABLE: f"{root}/home",
             "PATH": f"{tools}:{os.environ.get('PATH', os.defpath)}",
         }
-        self._environment.pop("CUDA_VISIBLE_DEVICES", None)
+        self.environment.pop("CUDA_VISIBLE_DEVICES", None)
 
     def __enter__(self) -> Stage:
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -75,7 +75,7 @@ class Stage:
 
     def start_bystander(self, script: str, gpu: int, **variables: str) -> None:
         """Work that was started without gpuvalet. Returns once it holds its memory."""
-        environment = {**self._environment, "CUDA_VISIBLE_DEVICES": str(gpu), **variables}
+        environment = {**self.environment, "CUDA_VISIBLE_DEVICES": str(gpu), **variables}
         process = subprocess.Popen(
             [sys.executable, script], cwd=self._work, env=environment, stdout=subprocess.PIPE, start_new_session=True
         )
@@ -98,4 +98,4 @@ class Stage:
         self._shell(f"exec env PS1={shlex.quote(prompt)} $(command -v bash >/dev/null && echo bash --norc || echo sh)")
 
     def _shell(self, command: str, **options: Any) -> int:
-        return subprocess.run(["/bin/sh", "-c", command], cwd=self._work, env=self._environment, **options).returncode
+        return subprocess.run(["/bin/sh", "-c", command], cwd=self._work, env=self.environment, **options).returncode

@@ -2,6 +2,14 @@
 
 from gpuvalet.demo.stage import GPUS, Stage
 
+_NOT_SHOWN = """\
+There is more than a tour can type:
+  gpu top                  all of this live, with keys to act on it
+  gpu web                  a dashboard, a JSON API and Prometheus metrics
+  gpu kernel install       a share of a GPU for every Jupyter notebook
+  gpu --host A --host B    several machines in one table, over SSH
+  gpu submit --on slurm    send a long run to a cluster"""
+
 
 def tour(stage: Stage) -> None:
     stage.narrate(f"The {GPUS} GPUs here are SIMULATED. The commands, the daemon and the processes are real.")
@@ -29,6 +37,7 @@ def home_server(stage: Stage) -> None:
     stage.narrate("All of it is on record.")
     stage.type("gpu events --service vllm")
     stage.type("gpu report")
+    stage.narrate(_NOT_SHOWN)
     stage.narrate("That is the tour. `gpu demo --shell` lets you try things yourself; `gpu --help` lists them.")
 
 
@@ -36,7 +45,7 @@ def explore(stage: Stage) -> None:
     _set_the_scene(stage)
     stage.narrate(
         f"The {GPUS} GPUs in this shell are SIMULATED. Try `gpu run -- python train.py`;\n"
-        "train.py and eval.py take --gib and --seconds. `exit` ends it all."
+        "train.py and eval.py take --gib and --seconds. `gpu top` and `gpu web` work too.\n`exit` ends it all."
     )
     stage.open_shell()
 

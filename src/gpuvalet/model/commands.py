@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+NOTEBOOK_RUNNER = "run_notebook.py"
 _PYTHONS = frozenset({"python", "pypy", "pythonw"})
 _OTHER_INTERPRETERS = frozenset({"julia", "node", "ruby", "perl", "lua", "luajit", "Rscript", "bash", "sh", "zsh"})
 _PYTHON_OPTIONS_WITH_A_VALUE = "WX"
@@ -46,6 +47,8 @@ def _python_target(arguments: list[str]) -> list[str] | None:
         position += 1
         if word == "-":
             return None
+        if word.endswith(f"/gpuvalet/notebook/{NOTEBOOK_RUNNER}") and arguments[position:]:
+            return [base_name(arguments[position])]
         if not word.startswith("-"):
             return [base_name(word.removesuffix("/__main__.py")), *arguments[position:]]
         if word.startswith("--"):

@@ -1,9 +1,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gpuvalet.model.cluster import Cluster
 from gpuvalet.model.idle import IdleRules
 from gpuvalet.model.notice import NotifyRules
 from gpuvalet.model.service import Service
+from gpuvalet.model.tiers import Tiers
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Config:
     shared: bool = False
     admins: tuple[str, ...] = ()
     privacy: str = "none"  # what non-admins do not see of others: none, commands or users
+    hosts: tuple[str, ...] = ()  # for --all-hosts
     default_memory: tuple[int | None, float | None] = (None, None)  # MiB or percent
     default_priority: str = "normal"
     default_estimate_s: float = 3600.0
@@ -40,6 +43,8 @@ class Config:
     limits: Mapping[str, Limits] = field(default_factory=dict)  # by "default", a user, or "@group"
     services: tuple[Service, ...] = ()
     idle: IdleRules = field(default_factory=IdleRules)
+    tiers: Tiers = field(default_factory=Tiers)
+    slurm: Cluster | None = None
     notify: NotifyRules = field(default_factory=NotifyRules)
 
     @property

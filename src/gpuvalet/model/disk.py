@@ -88,3 +88,13 @@ def parent_of(path: str) -> str:
 
 def name_of(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+@dataclass(frozen=True)
+class Report:
+    usage: Usage
+    room: Room
+    largest: list[tuple[int, str, int]]
+    caches: list[Cache]
+    datasets: list[Dataset] | None  # None when there is no shared folder to compare with
+    notes: list[str]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.reason import Reason
@@ -45,6 +45,7 @@ class Request:
     after: tuple[int, ...] = ()
     at: float | None = None
     preemptible: bool = False
+    within: tuple[str, ...] | None = None  # the GPUs of the Slurm allocation that it was asked for in
 
     @property
     def shares(self) -> bool:
@@ -60,10 +61,11 @@ class Grant:
     mig: int | None = None
     name: str | None = None
     memory_mib: int | None = None  # None: all of it
+    total_mib: int | None = field(default=None, compare=False)  # of the device
 
     @classmethod
     def of(cls, device: Gpu, memory_mib: int | None = None) -> Grant:
-        return cls(device.index, device.uuid, device.mig, device.name, memory_mib)
+        return cls(device.index, device.uuid, device.mig, device.name, memory_mib, device.memory_total_mib)
 
     @property
     def label(self) -> str:
@@ -97,6 +99,7 @@ class Job:
     attempt: int = 0  # counts its starts, also those that came to nothing
     retried: int = 0
     grants: tuple[Grant, ...] = ()
+    threads: int | None = None  # for its libraries, when it shares a GPU and has claimed no cores
     keeper: ProcessId | None = None
     leader: ProcessId | None = None  # the command itself
     cgroups: tuple[str, ...] = ()
@@ -113,6 +116,11 @@ class Job:
     @property
     def finished(self) -> bool:
         return not TRANSITIONS[self.state]
+
+    @property
+    def is_claim(self) -> bool:
+        """Held by a Python process for the length of a `with` block: it is its own keeper and its own command."""
+        return self.kind == FOREGROUND and self.leader is not None and self.leader == self.keeper
 
     @property
     def marker(self) -> str:

@@ -10,6 +10,8 @@ KINDS = {
     "idle_warning": "idle GPU memory",
     "stopped": "work was stopped",
     "service_failed": "a service is down",
+    "over_share": "more GPU memory than its share",
+    "kernel_limit": "a notebook is near a time limit",
     "wrong_gpu": "a job is on the wrong GPU",
     JOB_ENDED: "job ended",
     JOB_FAILED: "job failed",

@@ -26,6 +26,7 @@ class Overview:
     notices: tuple[str, ...] = ()  # what happened to the caller's work since they last looked
     daemon_is_down: bool = False
     problem: str | None = None  # why grants and bookings could not be found out
+    notebooks: tuple[tuple[int, int, str], ...] = ()  # (pid, start ticks, name), which only root can find out for all
     waiting_since: float | None = None  # of the oldest job that waits only for room
 
     @property

@@ -26,7 +26,8 @@ def to_record(value: _Value) -> Record:
 
 
 def request_from(record: Mapping[str, Any]) -> Request:
-    return _build(Request, record, gpu_ids=tuple(record.get("gpu_ids", ())), after=tuple(record.get("after", ())))
+    lists = {key: tuple(record[key]) for key in ("gpu_ids", "after", "within") if record.get(key) is not None}
+    return _build(Request, record, **lists)
 
 
 def grants_from(records: Iterable[Mapping[str, Any]]) -> tuple[Grant, ...]:
@@ -45,6 +46,7 @@ def job_details(job: Job) -> Record:
         "keeper": job.keeper,
         "leader": job.leader,
         "cgroups": job.cgroups,
+        **({"threads": job.threads} if job.threads else {}),
         **({"finding": vars(job.finding)} if job.finding else {}),
         **({"beside": job.beside} if job.beside else {}),
     }
@@ -57,6 +59,7 @@ def job_details_from(record: Mapping[str, Any]) -> Record:
         "keeper": record["keeper"] and ProcessId(*record["keeper"]),
         "leader": record["leader"] and ProcessId(*record["leader"]),
         "cgroups": tuple(record["cgroups"]),
+        "threads": record.get("threads"),
         **(_failure_from(record) if record.get("finding") or record.get("beside") else {"beside": ()}),
     }
 
@@ -85,6 +88,7 @@ def overview_from(record: Mapping[str, Any]) -> Overview:
         excluded=tuple(record["excluded"]),
         services=tuple(map(standing_from, record.get("services", ()))),
         idle=tuple(map(tuple, record.get("idle", ()))),
+        notebooks=tuple(map(tuple, record.get("notebooks", ()))),
         notices=tuple(record.get("notices", ())),
     )
 

@@ -22,4 +22,6 @@ class Surroundings:
     is_known: bool = False  # only its owner and root can read this
     visible_devices: str | None = None
     device_order: str | None = None
+    is_in_kernel: bool = False  # a wrapped one, whose GPU may have changed since
+    is_given: bool = False  # the two variables are what gpuvalet has set since
     preallocator: str | None = None  # a framework that takes most of a card, whatever it needs

@@ -11,7 +11,7 @@ _HINTS = ("token", "key", "secret", "pass", "pwd", "auth", "cred", "bearer", ":/
 # The name has to end in the telling word: --hf-token is a secret, --max-tokens and --tokenizer are not.
 _NAME = (
     r"(?:token|secret|password|passwd|passphrase|credentials?|authorization"
-    r"|(?:api|access|secret|private|account|auth|license|wandb|master|subscription)[_.-]?keys?"
+    r"|(?:api|access|secret|private|account|auth|license|wandb|master|subscription|session)[_.-]?keys?"
     r"|[_.-](?:pass|pwd|auth)|--key)"
 )
 _VALUE = r"""(?:(?:bearer|basic|token) +)?(?:"[^"]*"|'[^']*'|[^\s&]+)"""

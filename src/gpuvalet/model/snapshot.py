@@ -35,6 +35,7 @@ class Process:
     unit: str | None = None
     is_users_own: bool = False  # its unit or container is run by its user's own manager, not the system's
     notebook: str | None = None
+    slurm_job: int | None = None
     ram_bytes: int | None = None
     lineage: tuple[tuple[int, int], ...] = ()  # (pid, start ticks) of itself, its parent, and so on up
     job_marker: str | None = None
@@ -58,6 +59,7 @@ class Gpu:
     memory_used_mib: int | None = None
     memory_free_mib: int | None = None
     memory_reserved_mib: int | None = None
+    promised_mib: int = 0  # to notebook kernels, beyond what they use
     reserve_in_used: bool = False  # the older memory query counts the driver's own reserve as used
     unified_memory: bool = False  # the memory figures are the host's
     utilization_pct: int | None = None
@@ -69,6 +71,7 @@ class Gpu:
     fan_pct: int | None = None
     encoder_pct: int | None = None
     decoder_pct: int | None = None
+    minor: int | None = None  # the N of /dev/nvidiaN
     display_active: bool = False
     compute_mode: str = "default"  # or exclusive, prohibited
     processes: tuple[Process, ...] | None = None  # a card's include those of its instances
@@ -98,7 +101,7 @@ class Gpu:
     def is_called(self, name: str) -> bool:
         """Whether a user who types `name` means this: a card's number, or a UUID or its beginning."""
         if name.isdecimal():
-            return self.mig is None and int(name) == self.index
+            return self.mig is None and float(name) == self.index  # int() refuses thousands of digits
         return self.uuid is not None and self.uuid.lower().startswith(name.lower())
 
 

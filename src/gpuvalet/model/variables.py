@@ -3,3 +3,15 @@
 JOB_ID = "GPUVALET_JOB_ID"
 JOB_MARKER = "GPUVALET_JOB_MARKER"
 JOB_LABEL = "gpuvalet.job"  # on its container
+
+SHARE_MIB = "GPUVALET_SHARE_MIB"  # of each GPU
+DEFAULTS = "GPUVALET_DEFAULTS"  # NAME=VALUE of those that gpuvalet set because the user had not
+HOOK = "GPUVALET_HOOK"
+
+# Of a wrapped kernel
+KERNEL = "GPUVALET_KERNEL"
+KERNEL_GPU = "GPUVALET_KERNEL_GPU"  # what CUDA_VISIBLE_DEVICES was set to
+KERNEL_LOADER = "GPUVALET_KERNEL_LOADER"  # the PID that first imported a framework
+KERNEL_NOTE = "GPUVALET_KERNEL_NOTE"  # why it has no GPU
+KERNEL_SOCKET = "GPUVALET_KERNEL_SOCKET"
+LIBRARY = "GPUVALET_LIBRARY"  # the folders from which the hook lends gpuvalet

@@ -1,11 +1,13 @@
 """Which job or service does a process belong to?"""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gpuvalet.model.job import RUNNING, Job
 from gpuvalet.model.service import COMMANDS, COMPOSE, SYSTEMD, Service
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
+
+_TICKS_PER_S = 100  # of start times in /proc
 
 
 def attribute(snapshot: Snapshot, jobs: Sequence[Job]) -> Snapshot:
@@ -15,12 +17,19 @@ def attribute(snapshot: Snapshot, jobs: Sequence[Job]) -> Snapshot:
         return snapshot
     by_root = {(root.pid, root.start_ticks): job.id for job in running for root in (job.keeper, job.leader) if root}
     by_marker = {job.marker: job.id for job in running if job.token}
-
     by_label = {job.label: job.id for job in running}
+    granted_ticks = {job.id: (job.started_uptime_s or 0) * _TICKS_PER_S for job in running if job.is_claim}
+
+    def jobs_above(process: Process) -> Iterator[int]:
+        """What a process had started before its claim is none of the claim's, nor is anything below that."""
+        for at, member in enumerate(process.lineage):
+            job = by_root.get(member)
+            if job and not (at and process.lineage[at - 1][1] <= granted_ticks.get(job, -1)):
+                yield job
 
     def process_with_job(process: Process) -> Process:
         # The nearest root wins. The marker finds those who lost their line when the keeper was killed.
-        found = next((by_root[member] for member in process.lineage if member in by_root), None)
+        found = next(jobs_above(process), None)
         job = found or by_marker.get(process.job_marker or "") or by_label.get(process.job_label or "")
         return replace(process, job=job) if job else process
 

@@ -58,7 +58,9 @@ class Veil:
             return process
         if is_desktop(process):  # which is otherwise told by its command
             process = replace(process, kind=GRAPHICS)
-        hidden: dict[str, Any] = dict.fromkeys(("container", "compose", "unit", "notebook"))
+        hidden: dict[str, Any] = dict.fromkeys(("container", "compose", "unit")) | {
+            "notebook": process.notebook and HIDDEN
+        }
         uid = None if self.level == USERS else process.uid
         return replace(process, user=self.name(process.user), uid=uid, argv=(HIDDEN,), command=HIDDEN, **hidden)
 

@@ -11,8 +11,8 @@ from gpuvalet.model.reason import Reason
 from gpuvalet.model.snapshot import Gpu, Snapshot
 from gpuvalet.model.units import format_memory
 from gpuvalet.policy import occupancy
-from gpuvalet.policy.eligibility import lost_mib
-from gpuvalet.policy.freeing import LOST
+from gpuvalet.policy.reclaiming.eligibility import lost_mib
+from gpuvalet.policy.reclaiming.freeing import LOST
 
 ZOMBIE, STUCK, UNLISTED = "zombie", "stuck", "unlisted"
 _MOST_UNLISTED = 8

@@ -1,13 +1,11 @@
-"""Turn the child's plain readings into a Snapshot. Secrets are masked here, before anything else sees them."""
+"""Turn the child's plain readings into a Snapshot."""
 
 from __future__ import annotations
 
 import os
 import time
 
-from gpuvalet.model.commands import summarize
 from gpuvalet.model.reason import Reason
-from gpuvalet.model.secrets import mask
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
 
 TYPE_CHECKING = False
@@ -15,8 +13,11 @@ if TYPE_CHECKING:
     from gpuvalet.probe.driver import Reading
 
 
+_UNKNOWN_PROCESS = vars(Process(0))
+
+
 def assemble(reading: Reading, source: str) -> Snapshot:
-    described = {pid: _description(found) for pid, found in reading.get("described", {}).items()}
+    described = reading.get("described", {})
     return Snapshot(
         gpus=tuple(_gpu(gpu, described) for gpu in reading.get("gpus", ())),
         time=time.time(),
@@ -48,7 +49,7 @@ def _failure(reading: Reading) -> Reason | None:
 def _gpu(reading: Reading, described: dict[int, Reading]) -> Gpu:
     fields = dict(reading)
     if "processes" in reading:
-        fields["processes"] = tuple(Process(**row, **described.get(row["pid"], {})) for row in reading["processes"])
+        fields["processes"] = tuple(_process(row, described.get(row["pid"], {})) for row in reading["processes"])
     if "instances" in reading:
         fields["instances"] = tuple(_gpu(instance, described) for instance in reading["instances"])
     if "health" in reading:
@@ -58,6 +59,8 @@ def _gpu(reading: Reading, described: dict[int, Reading]) -> Gpu:
     return Gpu(**fields)
 
 
-def _description(found: Reading) -> Reading:
-    argv, parent_argv = mask(found.get("argv", ())), mask(found.pop("parent_argv", ()))
-    return {**found, "argv": argv, "command": summarize(parent_argv or argv)}
+def _process(row: Reading, description: Reading) -> Process:
+    """A frozen class sets its fields one by one, which was a quarter of the daemon's time for a status."""
+    process = object.__new__(Process)
+    vars(process).update(_UNKNOWN_PROCESS | row | description)
+    return process

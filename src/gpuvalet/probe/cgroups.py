@@ -24,12 +24,26 @@ def unit(cgroups: str) -> str | None:
     return None
 
 
-def slice_uid(cgroups: str) -> int | None:
-    """The user under whose slice the process runs; for a rootless container, its owner."""
-    found = re.search(r"/user-(\d+)\.slice/", cgroups)
+def slurm_job(cgroups: str) -> int | None:
+    found = re.search(r"slurm[^\n]*/job_(\d{1,10})(/|$)", cgroups, re.MULTILINE) if "slurm" in cgroups else None
     return int(found[1]) if found else None
 
 
+def slice_uid(cgroups: str) -> int | None:
+    """The user under whose slice the process runs; for a rootless container, its owner."""
+    for path in _paths(cgroups):
+        if found := re.search(r"/user-(\d+)\.slice/", path):
+            # A container that runs systemd has slices for users of its own.
+            is_inside = re.search(_CONTAINER, path[: found.start()]) and not re.search(_CONTAINER, path[found.end() :])
+            return None if is_inside else int(found[1])
+    return None
+
+
+def is_delegated(cgroups: str) -> bool:
+    """Whether it is below a user's own manager, where that user makes groups and names them at will."""
+    return bool(re.search(r"/user@\d+\.service/", cgroups))
+
+
 def _paths(cgroups: str, controllers: tuple[str, ...] | None = None) -> list[str]:
-    rows = (line.split(":", 2) for line in cgroups.splitlines())
+    rows = (line.split(":", 2) for line in cgroups.split("\n"))
     return [row[2] for row in rows if len(row) == 3 and (controllers is None or row[1] in controllers)]

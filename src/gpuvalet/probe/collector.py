@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from itertools import combinations
 
 from gpuvalet.model.errors import Failure
@@ -15,6 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuvalet.probe.activity import Activity
     from gpuvalet.probe.driver import Driver, Reading
+    from gpuvalet.probe.recall import Recall
 
 NOT_ANSWERING = "the driver does not answer"
 DESCRIBE_S = 0.2  # left for /proc after a GPU has used up the whole deadline
@@ -33,6 +34,7 @@ class Collector:
         self._distances: dict[tuple[int, int], int | None] = {}
         self._pids_being_read: set[int] = set()
         self._activity: Activity | None = None
+        self._recall: Recall | None = None
 
     def collect(self, deadline: float, extras: Collection[str]) -> Reading:
         opened: Reading = {}
@@ -42,7 +44,12 @@ class Collector:
         gpus = self._read_gpus(opened["count"], deadline, extras)
         deadline = max(deadline, time.monotonic() + DESCRIBE_S)
         topology = self._start("topology", self._read_distances, gpus) if "topology" in extras else None
-        described = self._describe({process["pid"] for gpu in gpus for process in gpu.get("processes", ())}, deadline)
+        if ("recall" in extras or "remember" in extras) and self._recall is None:
+            from gpuvalet.probe.recall import Recall
+
+            self._recall = Recall()
+        pids = {process["pid"] for gpu in gpus for process in gpu.get("processes", ())}
+        described = self._describe(pids, deadline, may_recall="recall" in extras)
         if "activity" in extras and described:
             used: dict[int, Reading] = {}
             # Whatever is late stays unknown. Like a slow GPU, it must not hold up the sample.
@@ -74,7 +81,11 @@ class Collector:
         version = None if self._version else self._start("version", self._read_version)
         readings: list[Reading] = [{"index": index, "unknown": {}} for index in range(count)]
         late = self._late.copy()
-        threads = [self._start(index, self._read_gpu, readings[index], extras, deadline) for index in range(count)]
+        in_turn = self._read_in_turn(readings, extras, deadline) if "in_turn" in extras else {}
+        threads = [
+            in_turn.get(index) or self._start(index, self._read_gpu, readings[index], extras, deadline)
+            for index in range(count)
+        ]
         # A GPU that was too slow last time gets only a moment, or it would hold up every sample.
         _wait([threads[index] for index in late if index < count], time.monotonic() + _STALL_S)
         _wait([version, *(thread for index, thread in enumerate(threads) if index not in late)], deadline)
@@ -89,6 +100,25 @@ class Collector:
                 reading["failure"] = NOT_ANSWERING
             gpus.append(reading)
         return gpus
+
+    def _read_in_turn(
+        self, readings: list[Reading], extras: Collection[str], deadline: float
+    ) -> dict[int, threading.Thread]:
+        """One thread takes less CPU than one each. Returns the GPUs that it got to before it stalled."""
+        stuck = {key for key, thread in self._threads.copy().items() if thread.is_alive()}
+        brisk = [index for index in range(len(readings)) if index not in stuck and index not in self._late]
+        pending = deque(brisk)
+
+        def work() -> None:
+            for index in _drained(pending):
+                self._threads[index] = worker
+                self._read_gpu(readings[index], extras, deadline)
+                del self._threads[index]
+
+        worker = threading.Thread(target=work, daemon=True)
+        worker.start()
+        _wait([worker], min(time.monotonic() + _STALL_S, deadline))
+        return dict.fromkeys(set(brisk).difference(_drained(pending)), worker)
 
     def _read_gpu(self, into: Reading, extras: Collection[str], deadline: float) -> None:
         try:
@@ -109,31 +139,47 @@ class Collector:
         self._activity = self._activity or Activity()
         into.update(self._activity.measure(gpus, described))
 
-    def _describe(self, pids: set[int], deadline: float) -> dict[int, Reading]:
+    def _describe(self, pids: set[int], deadline: float, *, may_recall: bool) -> dict[int, Reading]:
         describer = Describer()
+        if self._recall:
+            self._recall.keep_only(pids)
         pending = deque(sorted(pids - self._pids_being_read))
         described: dict[int, Reading] = {pid: {} for pid in pending}
 
         def work() -> None:
-            while True:
-                try:
-                    pid = pending.popleft()
-                except IndexError:
-                    return
+            for pid in _drained(pending):
                 self._pids_being_read.add(pid)
                 try:
-                    describer.describe(pid, described[pid])
+                    if self._recall and may_recall:
+                        self._recall.describe(pid, described[pid], describer.describe)
+                    else:
+                        describer.describe(pid, described[pid])
+                        if self._recall:
+                            self._recall.remember(describer.stat(pid), described[pid])
                 finally:
                     self._pids_being_read.discard(pid)
 
         # One thread is quickest. Another takes over the rest whenever a read blocks.
         threads: list[threading.Thread] = []
+        left = -1
         while pending and time.monotonic() < deadline:
-            threads.append(threading.Thread(target=work, daemon=True))
-            threads[-1].start()
+            if not threads or len(pending) == left:
+                threads.append(threading.Thread(target=work, daemon=True))
+                threads[-1].start()
+            left = len(pending)
             threads[-1].join(_STALL_S)
+        pending.clear()  # what is late stays unknown, and must not hold up the answer
         _wait(threads, deadline)
         return {pid: description.copy() for pid, description in described.items()}
+
+
+def _drained(pending: deque[int]) -> Iterator[int]:
+    """Several threads may drain it at once."""
+    while True:
+        try:
+            yield pending.popleft()
+        except IndexError:
+            return
 
 
 def _wait(threads: Iterable[threading.Thread | None], deadline: float) -> None:

@@ -35,6 +35,16 @@ def driver_pids_may_be_foreign() -> bool:
         return False
 
 
+def hides_processes() -> bool:
+    """Whether /proc keeps users from seeing each other's."""
+    try:
+        with open("/proc/mounts", errors="replace") as file:
+            options = [words[3] for words in map(str.split, file) if words[1] == "/proc"]
+    except OSError:
+        return True
+    return any("hidepid=" in each for each in options)
+
+
 def user_name(uid: int) -> str:
     import pwd
 

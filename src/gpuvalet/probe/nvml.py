@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MIB = 1 << 20
 _UTILIZATION_WINDOW_S = 2
+_LAST_PID = 1 << 22
 
 _ABSENT = (causes.NOT_SUPPORTED, causes.TOO_OLD)
 _CAUSES = {
@@ -28,6 +29,7 @@ _CAUSES = {
     pynvml.NVML_ERROR_RESET_REQUIRED: causes.NEEDS_RESET,
     pynvml.NVML_ERROR_UNKNOWN: causes.UNKNOWN_ERROR,
 }
+_EMPTY_SLOT = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)  # as NVIDIA's go-nvlib has it
 _COMPUTE_MODES = {1: "exclusive", 2: "prohibited", 3: "exclusive"}
 _PROCESS_LISTS = {"compute": "Compute", "graphics": "Graphics", "mps": "MPSCompute"}
 
@@ -77,6 +79,8 @@ class Nvml:
             into["fan_pct"] = _optional(pynvml.nvmlDeviceGetFanSpeed, handle)
             into["encoder_pct"] = _optional(lambda: pynvml.nvmlDeviceGetEncoderUtilization(handle)[0])
             into["decoder_pct"] = _optional(lambda: pynvml.nvmlDeviceGetDecoderUtilization(handle)[0])
+        if "minor" in extras:
+            into["minor"] = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
         if "throttle" in extras:
             reasons = _optional(lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(handle))
             into["throttle"] = (
@@ -143,13 +147,12 @@ def _read_memory(handle: object, into: Reading) -> None:
             lambda: pynvml.nvmlDeviceGetMemoryInfo(handle),
         )
     except _ERRORS as error:
-        if _cause(error) == causes.NOT_SUPPORTED and _is_integrated(handle, into) and (shared := host.memory_mib()):
-            total, free = shared
-            into.update(memory_total_mib=total, memory_used_mib=total - free, memory_free_mib=free, unified_memory=True)
-        else:
-            _note(into, "memory", _cause(error))
+        _do_without_memory(handle, into, _cause(error))
         return
-    if memory.used // MIB >= into.get("memory_used_mib", 0):
+    # Some drivers do answer for a GB10, with zeros or with the host's RAM, where the page cache counts as used.
+    if not memory.total or "GB10" in into.get("name", "").split():
+        _do_without_memory(handle, into, causes.NOT_SUPPORTED)
+    elif memory.used // MIB >= into.get("memory_used_mib", 0):
         has_reserve = hasattr(memory, "reserved")
         into.update(
             memory_total_mib=memory.total // MIB,
@@ -158,6 +161,14 @@ def _read_memory(handle: object, into: Reading) -> None:
             memory_reserved_mib=-(-memory.reserved // MIB) if has_reserve else None,
             reserve_in_used=not has_reserve,
         )
+
+
+def _do_without_memory(handle: object, into: Reading, cause: str) -> None:
+    if cause == causes.NOT_SUPPORTED and _is_integrated(handle, into) and (shared := host.memory_mib()):
+        total, free = shared
+        into.update(memory_total_mib=total, memory_used_mib=total - free, memory_free_mib=free, unified_memory=True)
+    else:
+        _note(into, "memory", cause)
 
 
 def _is_integrated(handle: object, into: Reading) -> bool:
@@ -194,7 +205,12 @@ def _read_processes(handle: object, into: Reading) -> str | None:
 
 def _list_processes(handle: object, word: str) -> Any:
     name = f"nvmlDeviceGet{word}RunningProcesses"
-    return _first(lambda: getattr(pynvml, f"{name}_v3")(handle), lambda: getattr(pynvml, f"{name}_v2")(handle))
+    with contextlib.suppress(*_ERRORS):
+        entries = getattr(pynvml, f"{name}_v3")(handle)
+        # Drivers 535.43 to 535.86 write longer entries than the binding reads. The second then has PID 0.
+        if all(0 < entry.pid <= _LAST_PID for entry in entries[1:2]):
+            return entries
+    return getattr(pynvml, f"{name}_v2")(handle)
 
 
 def _read_process_utilization(handle: object, processes: list[Reading], since: float) -> None:
@@ -208,8 +224,8 @@ def _read_process_utilization(handle: object, processes: list[Reading], since: f
     for sample in samples:
         loads.setdefault(sample.pid, []).append(max(sample.smUtil, sample.encUtil, sample.decUtil))
     for process in processes:
-        own = loads.get(process["pid"], [0])
-        process["utilization_pct"] = -(-sum(own) // len(own))  # rounded up: a little is not none
+        if own := [load for load in loads.get(process["pid"], [0]) if load <= 100]:  # some drivers give garbage
+            process["utilization_pct"] = -(-sum(own) // len(own))  # rounded up: a little is not none
 
 
 def _read_health(handle: object) -> Reading:
@@ -237,7 +253,7 @@ def _read_instances(handle: object, into: Reading) -> None:
         try:
             _read_device(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, slot), instance, is_instance=True)
         except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_NOT_FOUND:  # an empty slot
+            if error.value in _EMPTY_SLOT:
                 continue
             instance["failure"] = _cause(error)
         for process in instance.get("processes", ()):

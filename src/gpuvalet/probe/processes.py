@@ -1,16 +1,24 @@
-"""Find out who and what a PID is."""
+"""Find out who and what a PID is. Secrets are masked here, so none leaves the sampler."""
 
 from __future__ import annotations
 
+import os
+
+from gpuvalet.model.commands import summarize
+from gpuvalet.model.secrets import mask
 from gpuvalet.model.variables import JOB_MARKER
 from gpuvalet.probe import cgroups, host, procfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuvalet.probe.driver import Reading
+    from gpuvalet.probe.notebooks import Namer
 
-_NOTEBOOK_VARIABLE = "JPY_SESSION_NAME"
+_OF_A_KERNEL = ("JPY_SESSION_NAME", "JPY_PARENT_PID")
+_OF_ITS_USER = ("JUPYTERHUB_USER", "HOME")
 _MAX_LINEAGE = 128
+# Container, unit, the slice's uid, Slurm job, and whether that user names the groups.
+_Place = tuple[str | None, str | None, int | None, int | None, bool]
 
 
 class Describer:
@@ -19,8 +27,9 @@ class Describer:
     def __init__(self) -> None:
         self._stats: dict[int, procfs.Stat | None] = {}
         self._users: dict[int, str] = {}
-        self._places: dict[bytes, tuple[str | None, str | None, int | None]] = {}
+        self._places: dict[bytes, _Place] = {}
         self._engine_names: dict[str, tuple[str, str | None, str | None]] | None = None
+        self._namer: Namer | None = None
         self._pids_may_be_foreign = host.driver_pids_may_be_foreign()
 
     def describe(self, pid: int, into: Reading) -> None:
@@ -30,7 +39,7 @@ class Describer:
             into["hidden"] = True
             return
         stat, uid = lineage[0], procfs.uid(pid)
-        container, unit, slice_uid = self._place(pid)
+        container, unit, slice_uid, slurm_job, is_delegated = self._place(pid)
         if container and slice_uid is not None:
             uid = slice_uid
         into.update(
@@ -39,50 +48,77 @@ class Describer:
             ram_bytes=stat.ram_bytes,
             user=None if uid is None else str(uid),
             uid=uid,
-            argv=[stat.name],
+            argv=(stat.name,),
+            command=stat.name,
             container=container and container[:12],
             unit=None if container else unit,
             is_users_own=bool(container or unit) and slice_uid is not None,
         )
         if uid is not None:
             into["user"] = self._users.get(uid) or self._users.setdefault(uid, host.user_name(uid))
-        into["argv"] = procfs.argv(pid) or [stat.name]
-        if "--multiprocessing-fork" in into["argv"]:  # such a worker's own command line names no script
-            into["parent_argv"] = procfs.argv(stat.parent)
-        variables = procfs.environment(pid, JOB_MARKER, _NOTEBOOK_VARIABLE)
-        into.update(job_marker=variables.get(JOB_MARKER), notebook=_notebook(variables))
+        argv = procfs.argv(pid)
+        masked = mask(argv or [stat.name])
+        into.update(argv=masked, command=summarize(masked))
+        if "--multiprocessing-fork" in argv:  # such a worker's own command line names no script
+            into["command"] = summarize(mask(procfs.argv(stat.parent)) or masked)
+        variables = procfs.environment(pid, JOB_MARKER, *_OF_A_KERNEL, *_OF_ITS_USER)
+        into["job_marker"] = variables.get(JOB_MARKER)
+        if any(map(variables.get, _OF_A_KERNEL)) or any("kernel-" in word for word in argv):
+            from gpuvalet.probe.notebooks import Namer
+
+            self._namer = self._namer or Namer()
+            into["notebook"] = self._namer.name(lineage, argv, variables, into["user"])
+        if slurm_job := slurm_job or _slurm_job_above(lineage):
+            into["slurm_job"], into["unit"] = slurm_job, None
         if container:
-            into["container"], into["compose"], into["job_label"] = self._container_names(container, lineage)
+            # Another user could name a group after any container of our engine's, and so pass for part of its job.
+            is_foreign = is_delegated and slice_uid not in (None, os.geteuid())
+            names = self._container_names(container, lineage, is_foreign)
+            into["container"], into["compose"], into["job_label"] = names
+
+    def stat(self, pid: int) -> procfs.Stat | None:
+        return self._stats.get(pid) or self._stats.setdefault(pid, procfs.stat(pid))
 
     def _lineage(self, pid: int) -> list[procfs.Stat]:
         lineage: list[procfs.Stat] = []
         while pid > 0 and len(lineage) < _MAX_LINEAGE:
-            stat = self._stats.get(pid) or self._stats.setdefault(pid, procfs.stat(pid))
+            stat = self.stat(pid)
             if stat is None:
                 break
             lineage.append(stat)
             pid = stat.parent
         return lineage
 
-    def _place(self, pid: int) -> tuple[str | None, str | None, int | None]:
+    def _place(self, pid: int) -> _Place:
         data = procfs.read(pid, "cgroup") or b""
         if data not in self._places:
             text = data.decode(errors="replace")
-            self._places[data] = cgroups.container_id(text), cgroups.unit(text), cgroups.slice_uid(text)
+            self._places[data] = (
+                cgroups.container_id(text),
+                cgroups.unit(text),
+                cgroups.slice_uid(text),
+                cgroups.slurm_job(text),
+                cgroups.is_delegated(text),
+            )
         return self._places[data]
 
-    def _container_names(self, container_id: str, lineage: list[procfs.Stat]) -> tuple[str, str | None, str | None]:
+    def _container_names(
+        self, container_id: str, lineage: list[procfs.Stat], is_foreign: bool
+    ) -> tuple[str, str | None, str | None]:
         from gpuvalet.probe import containers
 
         monitors = [member.pid for member in lineage if member.name == "conmon"]
-        if name := containers.name_from_monitor(container_id, monitors):
-            return name, None, None
+        if (name := containers.name_from_monitor(container_id, monitors)) or is_foreign:
+            return name or container_id[:12], None, None
         if self._engine_names is None:
             self._engine_names = containers.names_from_engines()
         return self._engine_names.get(container_id, (container_id[:12], None, None))
 
 
-def _notebook(variables: dict[str, str]) -> str | None:
-    session = variables.get(_NOTEBOOK_VARIABLE, "")
-    is_uuid = len(session) == 36 and not session.strip("0123456789abcdef-")  # as servers before 2.0.7 set it
-    return None if is_uuid else session or None
+def _slurm_job_above(lineage: list[procfs.Stat]) -> int | None:
+    """Where Slurm makes no cgroups. A step's daemon calls itself `slurmstepd: [12.batch]`."""
+    for member in lineage:
+        if member.name == "slurmstepd":
+            number = " ".join(procfs.argv(member.pid)).partition("[")[2].partition(".")[0]
+            return int(number) if number.isascii() and number.isdecimal() and len(number) <= 10 else None
+    return None

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gpuvalet.probe.driver import Driver, Reading
 
 TIMEOUT_S = 2.4
+THRIFTY = ("recall", "in_turn")  # a monitor's extras: less CPU a sample, for a little delay
 _MARGIN_S = 0.4  # after the deadline, for the child to read /proc and answer
 _SIGKILL = 9
 
@@ -42,7 +43,8 @@ class Sampler:
     def fileno(self) -> int | None:
         return None if self._child is None else self._answers
 
-    def ask(self) -> None:
+    def ask(self, extras: Collection[str] | None = None) -> None:
+        """`extras` take the place of the usual ones, for this sample."""
         deadline = time.monotonic() + self._timeout_s
         self.due = deadline + _MARGIN_S
         if self._child is not None and self._is_readable(0):  # it died between samples
@@ -50,7 +52,7 @@ class Sampler:
         try:
             if self._child is None and self._last_child_is_gone():
                 self._fork()
-            os.write(self._requests, f"{deadline}\n".encode())
+            os.write(self._requests, f"{deadline} {' '.join(self._extras if extras is None else extras)}\n".encode())
         except OSError:
             self.due = time.monotonic()
 
@@ -92,6 +94,7 @@ class Sampler:
             if not chunk:
                 return {"failure": ("the NVIDIA library crashed while it was read.", "See whether `nvidia-smi` works.")}
             self._received += chunk
+            due = self.due = max(due, time.monotonic() + _MARGIN_S)  # a long answer that has begun is no hang
             if len(self._received) >= 4 + int.from_bytes(self._received[:4], "big"):
                 reading: Reading = marshal.loads(self._received[4:])
                 self._received = b""
@@ -128,7 +131,7 @@ class Sampler:
         requests, self._requests, self._answers, answers = ends
         if child == 0:
             try:
-                _serve(_let_go_of_everything_but(requests, answers), self._simulation, self._extras)
+                _serve(_let_go_of_everything_but(requests, answers), self._simulation)
             finally:
                 os._exit(0)
         self._child = child
@@ -148,12 +151,13 @@ def _let_go_of_everything_but(requests: int, answers: int) -> tuple[int, int]:
     return requests, answers
 
 
-def _serve(pipes: tuple[int, int], simulation: str | None, extras: Collection[str]) -> None:
+def _serve(pipes: tuple[int, int], simulation: str | None) -> None:
     from gpuvalet.probe.collector import Collector
 
     collector = Collector(_open_driver(simulation))
     with open(pipes[0], "rb") as requests, open(pipes[1], "wb") as answers:
-        for deadline in requests:
+        for request in requests:
+            deadline, *extras = request.decode().split()
             data = marshal.dumps(collector.collect(float(deadline), extras))
             answers.write(len(data).to_bytes(4, "big") + data)
             answers.flush()

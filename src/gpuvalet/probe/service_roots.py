@@ -40,11 +40,15 @@ def read_pidfile(path: str) -> tuple[int, int] | str:
         try:
             facts = os.fstat(fd)
             words = os.read(fd, 64).split() if stat.S_ISREG(facts.st_mode) else []
+            # Whoever owns a folder on the way can put a link there, to a file of that name that is not theirs.
+            guides = _owners_above(path) - _owners_above(os.readlink(f"/proc/self/fd/{fd}"))
         finally:
             os.close(fd)
     except OSError as error:
         return "it is a link" if error.errno == errno.ELOOP else f"it cannot be read ({error.strerror})"
     pid = int(words[0]) if words and words[0].isdigit() else 0
+    if guides - {0, os.geteuid(), facts.st_uid}:
+        return "another user's link leads to it"
     if facts.st_mode & stat.S_IWOTH:
         return "anybody can write it"
     if pid <= 1 or not (process := procfs.stat(pid)) or process.has_ended:
@@ -54,6 +58,11 @@ def read_pidfile(path: str) -> tuple[int, int] | str:
     if facts.st_uid not in (0, procfs.uid(pid)):
         return "it names another user's process"
     return pid, process.start_ticks
+
+
+def _owners_above(path: str) -> set[int]:
+    """Of the folders and links that the path goes through."""
+    return {os.lstat(path[:at] or "/").st_uid for at, char in enumerate(path) if char == "/"}
 
 
 def has_named_process(service: Service) -> bool:

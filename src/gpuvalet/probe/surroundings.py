@@ -4,6 +4,7 @@ import re
 
 from gpuvalet.model.run_facts import Surroundings
 from gpuvalet.model.snapshot import Process
+from gpuvalet.model.variables import KERNEL
 from gpuvalet.probe import procfs
 
 _MAX_MAPS_BYTES = 8 << 20
@@ -27,13 +28,16 @@ def surroundings_of(process: Process) -> Surroundings:
     if stat is None or stat.state == "D":  # these reads could block
         return Surroundings(preallocator=_preallocator(process, {}, may_read=False))
     switches = [switch for *_, (switch, _) in _FRAMEWORKS]
-    variables = procfs.environment(process.pid, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID", *switches)
+    variables = procfs.environment(
+        process.pid, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "SLURM_JOB_ID", KERNEL, *switches
+    )
     # A process that gives itself a title overwrites its environment with it.
     is_intact = bool(re.match(rb"[\w.%-]+=", procfs.read(process.pid, "environ") or b""))
     return Surroundings(
         is_known=is_intact and "SLURM_JOB_ID" not in variables,  # Slurm can fence a job's GPUs, and count them from 0
         visible_devices=variables.get("CUDA_VISIBLE_DEVICES"),
         device_order=variables.get("CUDA_DEVICE_ORDER"),
+        is_in_kernel=KERNEL in variables,
         preallocator=_preallocator(process, variables, may_read=True),
     )
 

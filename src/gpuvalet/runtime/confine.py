@@ -113,6 +113,9 @@ def _in_scope(pid: int, name: str, wanted: dict[str, float]) -> dict[str, str | 
         # Otherwise a shutdown ends the job before its keeper, which takes that for the job's own doing.
         ("KillMode", "s", "process"),
     ]
+    # Newer systemds end a scope, and so its limits, when one process is killed for memory. Older ones refuse the key.
+    if _busctl("get-property", "/unit/init_2escope", "Scope", "OOMPolicy"):
+        properties.append(("OOMPolicy", "s", "continue"))
     if "cpu" in wanted:
         properties.append(("CPUQuotaPerSecUSec", "t", str(round(wanted["cpu"] * 1e6))))
     if "memory" in wanted:
@@ -139,10 +142,14 @@ def _array(properties: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _ask_systemd(method: str, signature: str, *arguments: str) -> bool:
+    return _busctl("call", "", "Manager", method, signature, *arguments)
+
+
+def _busctl(verb: str, below: str, interface: str, *arguments: str) -> bool:
     command = [
-        *("busctl", "--system" if os.geteuid() == 0 else "--user", f"--timeout={_SYSTEMD_S}", "--quiet", "call"),
-        *("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"),
-        *(method, signature, *arguments),
+        *("busctl", "--system" if os.geteuid() == 0 else "--user", f"--timeout={_SYSTEMD_S}", "--quiet", verb),
+        *("org.freedesktop.systemd1", f"/org/freedesktop/systemd1{below}", f"org.freedesktop.systemd1.{interface}"),
+        *arguments,
     ]
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
     bus = {"XDG_RUNTIME_DIR": f"/run/user/{os.geteuid()}"}

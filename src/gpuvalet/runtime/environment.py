@@ -1,14 +1,19 @@
-"""What a job finds in its environment because of its grant."""
+"""What a job or a kernel finds in its environment because of its grant."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
+from gpuvalet.model import variables
 from gpuvalet.model.job import BATCH, Grant, Job
-from gpuvalet.model.variables import JOB_ID, JOB_MARKER
+from gpuvalet.runtime import inheritance
+from gpuvalet.runtime.hook.gpuvalet_share import JAX_FRACTION, cap_mib
 
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "PJRT_NPROC",
+)  # fmt: skip
 
 
 def cuda_variables(grants: Sequence[Grant]) -> dict[str, str]:
@@ -17,12 +22,43 @@ def cuda_variables(grants: Sequence[Grant]) -> dict[str, str]:
     return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(names)}
 
 
+def share_variables(grants: Sequence[Grant]) -> dict[str, str]:
+    shares = [grant.memory_mib for grant in grants if grant.memory_mib]
+    return {variables.SHARE_MIB: str(min(shares))} if shares else {}
+
+
+def share_defaults(grants: Sequence[Grant], threads: float | None) -> dict[str, str]:
+    """For what the user has not set. Without these a framework takes most of a card, and a thread for every core."""
+    defaults = dict.fromkeys(_THREAD_COUNTS, str(math.ceil(threads))) if threads else {}
+    if any(grant.memory_mib for grant in grants):
+        defaults |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if parts := [
+        cap_mib(grant.memory_mib) / grant.total_mib for grant in grants if grant.memory_mib and grant.total_mib
+    ]:
+        defaults[JAX_FRACTION] = f"{max(math.floor(min(parts) * 10000), 1) / 10000:.4f}"
+    return defaults
+
+
 def job_environment(job: Job, submitters: Mapping[str, str]) -> dict[str, str]:
-    unless_set: dict[str, str] = {}
-    if job.request.shares and job.grants:  # or these frameworks take most of the card at once
-        unless_set |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    if job.request.cpus:  # or each library starts a thread for every core of the machine
-        unless_set |= dict.fromkeys(_THREAD_COUNTS, str(math.ceil(job.request.cpus)))
+    defaults = share_defaults(job.grants, job.request.cpus or job.threads)
     if job.kind == BATCH:  # or `gpu logs -f` stays empty for minutes
-        unless_set["PYTHONUNBUFFERED"] = "1"
-    return {**unless_set, **submitters, **cuda_variables(job.grants), JOB_ID: str(job.id), JOB_MARKER: job.marker}
+        defaults["PYTHONUNBUFFERED"] = "1"
+    share = share_variables(job.grants)
+    fixed = {
+        **cuda_variables(_as_seen_here(job)),
+        **share,
+        variables.JOB_ID: str(job.id),
+        variables.JOB_MARKER: job.marker,
+    }
+    return inheritance.combined(submitters, defaults, fixed, hooked=bool(share))
+
+
+def _as_seen_here(job: Job) -> Sequence[Grant]:
+    """A daemon outside a fenced Slurm allocation has other numbers for the GPUs than a command inside it."""
+    within = list(job.request.within or ())
+    if not within or job.kind == BATCH:
+        return job.grants
+    from gpuvalet.probe.allocation import numbers_here
+
+    here = dict(zip(within, numbers_here(within), strict=True))
+    return [replace(grant, index=int(here.get(str(grant.index), grant.index))) for grant in job.grants]

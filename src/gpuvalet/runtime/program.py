@@ -15,15 +15,16 @@ def locate(name: str, environment: Mapping[str, str]) -> str:
     for path in candidates:
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return path
-    script_hint = f"Did you mean `python {name}`?" if name.endswith(".py") else ""
     if any(map(os.path.exists, candidates)):
-        raise Failure(f"{name}: not executable.", script_hint, NOT_EXECUTABLE)
+        raise Failure(
+            f"{name}: not executable.", f"Try `chmod +x {name}`." if os.path.isfile(name) else "", NOT_EXECUTABLE
+        )
     if "=" in name.partition("/")[0]:
         advice = "To set a variable, put it before `gpu`, or `env` before it."
     elif " " in name:
         advice = "Give the command as separate words, or as `sh -c '...'`."
     else:
-        advice = script_hint or (f"Did you mean ./{name}?" if os.path.isfile(name) else "")
+        advice = f"Did you mean ./{name}?" if os.path.isfile(name) else ""
     raise Failure(f"{name}: command not found.", advice, NOT_FOUND)
 
 

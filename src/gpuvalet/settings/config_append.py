@@ -5,25 +5,39 @@ import contextlib
 import fcntl
 import os
 import stat
+import time
 from collections.abc import Iterator
 
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.settings.config_file import MAX_BYTES, decode, parse_config
 
 _WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+_BY_HAND = "Run this without --write, and add what it prints by hand."
 
 
 @contextlib.contextmanager
-def editing(path: str) -> Iterator[None]:
+def editing(path: str, patience_s: float = 10) -> Iterator[None]:
     """Keeps out a second writer, from the reading of the file to its replacement."""
     os.makedirs(folder := os.path.dirname(os.path.realpath(path)), exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:
-        with contextlib.suppress(OSError):  # NFS does not lock folders
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        deadline = time.monotonic() + patience_s
+        while _is_held(lock):  # whoever may read the folder can hold it
+            if time.monotonic() >= deadline:
+                raise Failure(f"another process keeps {folder} locked; `lslocks` names it.", _BY_HAND)
+            time.sleep(0.02)
         yield
     finally:
         os.close(lock)
+
+
+def _is_held(lock: int) -> bool:
+    """If not, it is ours now."""
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # NFS does not lock folders
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def append(path: str, text: str) -> None:
@@ -34,7 +48,7 @@ def append(path: str, text: str) -> None:
     except FileNotFoundError:
         data, facts = b"", None
     if facts and not os.access(path, os.W_OK):
-        raise Failure(f"{path} is read-only.", "Run this without --write, and add what it prints by hand.")
+        raise Failure(f"{path} is read-only.", _BY_HAND)
     encoding, before = _WIDE.get(data[:2], "utf-8"), decode(data)
     gap = "" if not before or before.endswith("\n\n") else "\n" if before.endswith("\n") else "\n\n"
     newline = "\r\n" if "\r\n".encode(encoding) in data else "\n"
@@ -44,8 +58,7 @@ def append(path: str, text: str) -> None:
             raise BadInput("it would be too large.")
         parse_config(decode(data), path)
     except BadInput as error:
-        advice = "Run this without --write, and add what it prints by hand."
-        raise Failure(f"nothing was written, since the result would not do: {error.cause}", advice) from None
+        raise Failure(f"nothing was written, since the result would not do: {error.cause}", _BY_HAND) from None
     _replace(path, data, facts)
 
 

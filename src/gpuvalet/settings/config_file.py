@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gpuvalet.model.cluster import Cluster
 from gpuvalet.model.config import Config, Limits
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.service import Service
-from gpuvalet.model.units import parse_memory, parse_size
-from gpuvalet.settings import idle_table, notify_table, service_table
+from gpuvalet.model.units import parse_size
+from gpuvalet.settings import idle_table, notify_table, service_table, slurm_table, tier_tables
 from gpuvalet.settings.values import (
     CENTURY_S,
     Key,
@@ -21,7 +22,9 @@ from gpuvalet.settings.values import (
     read_flag,
     read_folders,
     read_gpus,
+    read_hosts,
     read_hour,
+    read_memory,
     read_names,
     read_period,
     read_priority,
@@ -39,7 +42,8 @@ KEYS: dict[tuple[str, ...], Key] = {
     ("shared",): ("shared", read_flag),
     ("admins",): ("admins", read_names),
     ("privacy",): ("privacy", read_privacy),
-    ("defaults", "mem"): ("default_memory", lambda value: parse_memory(read_text(value))),
+    ("hosts",): ("hosts", read_hosts),
+    ("defaults", "mem"): ("default_memory", read_memory),
     ("defaults", "priority"): ("default_priority", read_priority),
     ("defaults", "estimate"): ("default_estimate_s", read_duration(1, CENTURY_S)),
     ("defaults", "grace"): ("grace_s", read_duration(0, 3600)),
@@ -59,6 +63,8 @@ KEYS: dict[tuple[str, ...], Key] = {
     ("limits", _ANYONE, "priority"): ("priority", read_priority),
     **{("services", _ANYONE, name): key for name, key in service_table.KEYS.items()},
     **{("idle", name): key for name, key in idle_table.KEYS.items()},
+    **tier_tables.KEYS,
+    **{("slurm", name): key for name, key in slurm_table.KEYS.items()},
     **{("notify", name): key for name, key in notify_table.KEYS.items()},
 }
 _TABLES = {key[:length] for key in KEYS for length in range(1, len(key))}
@@ -96,7 +102,8 @@ def parse_config(text: str, path: str) -> Config:
             if _general(key) not in KEYS:
                 raise BadInput("unknown key.", _nearest(key, value))
             field, read = KEYS[_general(key)]
-            tables[key[:-1] if key[0] in (*_NAMED_TABLES, "idle", "notify") else ()][field] = read(value)
+            own_table = key[:-1] if key[0] in (*_NAMED_TABLES, "idle", "notify", "slurm") else ()
+            tables[("tiers",) if key[0] in tier_tables.TABLES else own_table][field] = read(value)
     services: list[Service] = []
     for name in document.get("services", ()):
         with placed("services", name):
@@ -105,8 +112,13 @@ def parse_config(text: str, path: str) -> Config:
         idle = idle_table.built(tables["idle",], is_set="idle" in document)
     with placed("notify"):
         notify = notify_table.built(tables["notify",])
+    with placed("batch", "time"):
+        tiers = tier_tables.built(tables["tiers",])
+    slurm = Cluster(**tables["slurm",]) if "slurm" in document else None
     limits = {key[1]: Limits(**fields) for key, fields in tables.items() if key[:1] == ("limits",)}
-    return Config(**tables[()], limits=limits, services=tuple(services), idle=idle, notify=notify)
+    return Config(
+        **tables[()], limits=limits, services=tuple(services), idle=idle, tiers=tiers, slurm=slurm, notify=notify
+    )
 
 
 def decode(data: bytes) -> str:

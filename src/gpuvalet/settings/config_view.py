@@ -3,25 +3,25 @@
 from typing import Any
 
 from gpuvalet.model.config import Config
-from gpuvalet.settings import idle_table, notify_table, service_table
-from gpuvalet.settings.values import show_size, show_time
+from gpuvalet.settings import idle_table, notify_table, service_table, slurm_table, tier_tables
+from gpuvalet.settings.values import show_gpus, show_memory, show_size, show_time
 
 
 def as_tables(config: Config) -> dict[str, Any]:
-    memory_mib, memory_pct = config.default_memory
     return {
         "shared": config.shared,
         "admins": list(config.admins),
         "privacy": config.privacy,
+        "hosts": list(config.hosts),
         "defaults": {
             "priority": config.default_priority,
-            "mem": show_size(memory_mib) if memory_mib else memory_pct and f"{memory_pct:g}%",
+            "mem": show_memory(config.default_memory),
             "estimate": show_time(config.default_estimate_s),
             "grace": show_time(config.grace_s),
             "checkpoint_grace": None if config.checkpoint_grace_s is None else show_time(config.checkpoint_grace_s),
         },
         "pool": {
-            "exclude": [int(name) if name.isdecimal() else name for name in config.excluded_gpus],
+            "exclude": show_gpus(config.excluded_gpus),
             "wrong_gpu": "stop" if config.stops_wrong_gpu else "warn",
         },
         "disk": {"shared_data": list(config.shared_data)},
@@ -43,5 +43,7 @@ def as_tables(config: Config) -> dict[str, Any]:
         },
         "services": {service.name: service_table.shown(service) for service in config.services},
         "idle": idle_table.shown(config.idle),
+        **tier_tables.shown(config.tiers),
+        **({"slurm": slurm_table.shown(config.slurm)} if config.slurm else {}),
         "notify": notify_table.shown(config.notify),
     }

@@ -13,19 +13,24 @@ SYSTEM_FOLDER = "/var/lib/gpuvalet"
 class Home:
     """`$GPUVALET_HOME` when it is set, else the shared daemon's folders when there is one, else this user's."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, own: bool = False) -> None:
+        """With `own`, never the shared daemon's."""
         chosen = os.environ.get(HOME_VARIABLE)
         self.is_chosen = bool(chosen)
-        self.is_system = not chosen and (os.path.exists(SYSTEM_SOCKET) or os.path.exists(SYSTEM_CONFIG))
+        self.is_system = not (chosen or own) and (os.path.exists(SYSTEM_SOCKET) or os.path.exists(SYSTEM_CONFIG))
+        # A personal daemon that is started in a Slurm allocation sees only its GPUs, and ends with it.
+        allocation = os.environ.get("SLURM_JOB_ID", "")
+        self.is_allocations = allocation.isdecimal() and not (chosen or self.is_system)
         if chosen:
             self.folder = os.path.abspath(os.path.expanduser(chosen))
             self.config = f"{self.folder}/config.toml"
         elif self.is_system:
             self.folder, self.config = SYSTEM_FOLDER, SYSTEM_CONFIG
         else:
-            # Per host, since one home folder is often mounted on many machines.
-            self.folder = f"{xdg('XDG_STATE_HOME', '~/.local/state')}/gpuvalet/{os.uname().nodename}"
-            self.config = f"{xdg('XDG_CONFIG_HOME', '~/.config')}/gpuvalet/config.toml"
+            self.folder = _personal_folder()
+            self.config = _personal_config()
+            if self.is_allocations:
+                self.folder += f"/allocations/{allocation}"
         # Not under XDG_RUNTIME_DIR: cron and Jupyter often lack it, and it vanishes at logout while jobs go on.
         self.socket = SYSTEM_SOCKET if self.is_system else f"{self.folder}/daemon.sock"
         self.database = f"{self.folder}/state.db"
@@ -42,6 +47,18 @@ class Home:
         folder = f"{self.folder}/simulated"
         return folder if self.is_chosen and os.path.isdir(folder) else None
 
+    @property
+    def login_configs(self) -> list[str]:
+        """For `hosts` and `[slurm]`. On a shared machine a user's own comes first, since the logins are the user's."""
+        return [_personal_config(), self.config] if self.is_system else [self.config]
+
+    @property
+    def sent(self) -> str:
+        """The folder of this user's records of what they sent to Slurm. Ids are a queue's, so each queue has one."""
+        if not self.is_system and (not self.is_chosen or os.access(self.folder, os.W_OK)):
+            return f"{self.folder}/sent"
+        return f"{_personal_folder()}/sent{self.folder.replace('/', '-')}"
+
     def create(self) -> None:
         advice = f"Set {HOME_VARIABLE} to a folder of your own."
         try:
@@ -53,6 +70,15 @@ class Home:
             raise Failure(f"{self.folder} belongs to another user, so root keeps nothing there.", advice)
         if not os.access(self.folder, os.W_OK | os.X_OK):
             raise Failure(f"cannot write in {self.folder}.", advice)
+
+
+def _personal_config() -> str:
+    return f"{xdg('XDG_CONFIG_HOME', '~/.config')}/gpuvalet/config.toml"
+
+
+def _personal_folder() -> str:
+    """Per host, since one home folder is often mounted on many machines."""
+    return f"{xdg('XDG_STATE_HOME', '~/.local/state')}/gpuvalet/{os.uname().nodename}"
 
 
 def xdg(variable: str, default: str) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuvalet.model.errors import BadInput
+from gpuvalet.model.host_name import checked_hosts
 from gpuvalet.model.job import PRIORITIES
-from gpuvalet.model.units import parse_duration, parse_gpu_ids
+from gpuvalet.model.units import parse_duration, parse_gpu_ids, parse_memory
 
 CENTURY_S = 36500 * 86400
 Key = tuple[str, Callable[[object], Any]]  # the field that it sets, and its reader
@@ -26,6 +27,10 @@ def read_duration(least_s: float, most_s: float) -> Callable[[object], float]:
         return seconds
 
     return parse
+
+
+def read_memory(value: object) -> tuple[int | None, float | None]:
+    return parse_memory(read_text(value))
 
 
 def read_gpus(value: object) -> tuple[str, ...]:
@@ -50,6 +55,12 @@ def read_names(value: object) -> tuple[str, ...]:
     if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
         raise BadInput("expected a list of names.", 'Write it like ["USER", "@GROUP"].')
     return tuple(value)
+
+
+def read_hosts(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+        raise BadInput("expected a list of hosts.", 'Write it like ["NAME", "USER@NAME"].')
+    return checked_hosts(value)
 
 
 def read_priority(value: object) -> str:
@@ -93,6 +104,15 @@ def read_folders(value: object) -> tuple[str, ...]:
 
 def show_size(mib: int) -> str:
     return f"{mib}M" if mib % 1024 else f"{mib // 1024}G"
+
+
+def show_memory(memory: tuple[int | None, float | None]) -> str | None:
+    mib, percent = memory
+    return show_size(mib) if mib else f"{percent:g}%" if percent else None
+
+
+def show_gpus(names: tuple[str, ...]) -> list[int | str]:
+    return [int(name) if name.isdecimal() else name for name in names]
 
 
 def show_time(seconds: float) -> str:

@@ -25,6 +25,7 @@ def open_database(path: str, migrations: Sequence[Sequence[str]] = MIGRATIONS) -
         database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(path) else 'WAL'}")
         database.execute("PRAGMA synchronous = FULL")  # a start forgotten in a power cut would run twice
         database.execute("PRAGMA secure_delete = FAST")
+        database.execute("PRAGMA cache_size = -512")  # KiB; the default is 2 MiB that the daemon slowly grows into
         database.execute("PRAGMA wal_autocheckpoint = 64")
         database.execute("PRAGMA journal_size_limit = 4194304")
     for number, statements in enumerate(migrations[version:], version + 1):

@@ -5,6 +5,7 @@ import re
 from sqlite3 import Connection
 from typing import Any
 
+from gpuvalet.store import journal
 from gpuvalet.store.database import StoreFailure, transaction, whole
 from gpuvalet.store.history.file import settle
 
@@ -45,6 +46,9 @@ def from_state(database: Connection, user: str, uid: int | None, now: float, *, 
             emptied = f"id IN ({_SUBMISSIONS}) AND NOT EXISTS (SELECT 1 FROM jobs WHERE submission = submissions.id)"
             database.execute(f"DELETE FROM submissions WHERE {emptied}", whose)
             _unname(database, user)
+            if farewells := journal.fact(database, journal.KERNEL_FAREWELLS, {}):
+                others = {name: each for name, each in farewells.items() if not name.startswith(f"{uid}:")}
+                journal.set_fact(database, journal.KERNEL_FAREWELLS, others)
     return counts
 
 

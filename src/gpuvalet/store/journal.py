@@ -6,6 +6,8 @@ from typing import Any
 
 from gpuvalet.model.event import Event
 
+KERNEL_SEATS, KERNEL_FAREWELLS = "kernel_seats", "kernel_farewells"
+
 
 def add_event(database: Connection, now: float, event: Event) -> None:
     database.execute(

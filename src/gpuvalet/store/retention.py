@@ -1,36 +1,67 @@
-"""Forget old jobs, and the logs that take too much room."""
+"""Forget old jobs, and the logs that take too much room. All are called inside a transaction."""
 
+from collections.abc import Sequence
+from contextlib import closing
 from sqlite3 import Connection
 
 MAX_FINISHED_JOBS = 100_000
 AT_ONCE = 2000  # so that one pass never holds up the queue
+_SURPLUS_AT_ONCE = 10_000  # more, since finding them costs more than forgetting them
+_FINISHED = "FROM jobs WHERE ended IS NOT NULL"
+_WITH_USERS = "FROM jobs CROSS JOIN submissions ON submissions.id = submission WHERE ended IS NOT NULL"
 
 
 def prune(database: Connection, before: float, most_log_bytes: int) -> list[int]:
-    """Call inside a transaction. Returns the ids of the jobs whose logs are to go."""
-    finished = "FROM jobs WHERE ended IS NOT NULL"
-    last_kept = database.execute(f"SELECT ended {finished} ORDER BY ended DESC LIMIT 1 OFFSET ?", (MAX_FINISHED_JOBS,))
-    jobs_before = max([before, *(row[0] for row in last_kept)])
-    old = database.execute(f"SELECT id, submission {finished} AND ended < ? LIMIT ?", (jobs_before, AT_ONCE)).fetchall()
-    database.executemany("DELETE FROM jobs WHERE id = ?", ((job_id,) for job_id, _ in old))
-    database.executemany(
-        "DELETE FROM submissions WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE submission = ?1)",
-        {(submission,) for _, submission in old},
-    )
+    """Returns the ids of the jobs whose logs are to go."""
+    old = database.execute(f"SELECT id, submission {_FINISHED} AND ended < ? LIMIT ?", (before, AT_ONCE)).fetchall()
+    forget_jobs(database, old)
+    if len(old) < AT_ONCE:
+        surplus = _surplus(database, "1", MAX_FINISHED_JOBS, "ended")
+        forget_jobs(database, surplus)
+        old += surplus
     database.execute(
         "DELETE FROM events WHERE id IN (SELECT id FROM events WHERE time < ? LIMIT ?)", (before, 4 * AT_ONCE)
     )
     database.execute("DELETE FROM bookings WHERE ends < ?", (before,))
     database.execute("DELETE FROM unread WHERE time < ?", (before,))
 
-    excess = database.execute(f"SELECT total(log_bytes) {finished}").fetchone()[0] - most_log_bytes
-    crowded_out = []
-    if excess > 0:
-        # One that is over the limit by itself goes first, or it would take everybody's older logs with it.
-        query = f"SELECT id, log_bytes {finished} AND log_bytes > 0 ORDER BY log_bytes > ? DESC, ended LIMIT ?"
-        for job_id, size in database.execute(query, (most_log_bytes, AT_ONCE)).fetchall():
-            if excess > 0:
-                crowded_out.append(job_id)
-                excess -= size
-    database.executemany("UPDATE jobs SET log_bytes = 0 WHERE id = ?", ((job_id,) for job_id in crowded_out))
-    return [job_id for job_id, _ in old] + crowded_out
+    # A log that is over the limit by itself goes first, or it would take its user's older logs with it.
+    crowded_out = _surplus(database, "log_bytes", most_log_bytes, f"log_bytes > {most_log_bytes} DESC, ended")
+    database.executemany("UPDATE jobs SET log_bytes = 0 WHERE id = ?", ((job_id,) for job_id, _ in crowded_out))
+    return [job_id for job_id, _ in old + crowded_out]
+
+
+def forget_jobs(database: Connection, jobs: Sequence[tuple[int, int]]) -> None:
+    """Each is an id, with that of its submission."""
+    database.executemany("DELETE FROM jobs WHERE id = ?", ((job_id,) for job_id, _ in jobs))
+    database.executemany(
+        "DELETE FROM submissions WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM jobs WHERE submission = ?1)",
+        {(submission,) for _, submission in jobs},
+    )
+
+
+def _surplus(database: Connection, size: str, most: int, order: str) -> list[tuple[int, int]]:
+    """The finished jobs to do without, for their `size` to add up to `most`. Only those who have the most lose any."""
+    excess = database.execute(f"SELECT total({size}) {_FINISHED}").fetchone()[0] - most
+    if excess <= 0:
+        return []
+    held = dict(database.execute(f"SELECT uid, total({size}) {_WITH_USERS} GROUP BY uid"))
+    share, found = _fair_share(sorted(held.values()), most), []
+    query = f"SELECT jobs.id, submission, uid, {size} {_WITH_USERS} AND {size} > 0 ORDER BY {order}"
+    with closing(database.execute(query)) as rows:
+        for job_id, submission, uid, amount in rows:
+            if held[uid] > share:
+                found.append((job_id, submission))
+                held[uid], excess = held[uid] - amount, excess - amount
+            if excess <= 0 or len(found) >= _SURPLUS_AT_ONCE:
+                break
+    return found
+
+
+def _fair_share(ascending: Sequence[float], most: float) -> float:
+    """What each may keep, once those who have less have kept all of theirs."""
+    for at, amount in enumerate(ascending):
+        if amount > (share := most / (len(ascending) - at)):
+            return share
+        most -= amount
+    return max(ascending, default=0)

@@ -1,21 +1,123 @@
 """The routes."""
 
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
+from gpuvalet import __version__
+from gpuvalet.client.connection import Down, Interrupted
+from gpuvalet.daemon.sessions import SIGNED_OUT
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.records import Record
 from gpuvalet.web import metrics
+from gpuvalet.web.actions import ACTIONS
+from gpuvalet.web.api import DOCUMENTS
+from gpuvalet.web.context import Context
 from gpuvalet.web.feed import Feed
+from gpuvalet.web.fields import MOST_CHARS, Fields
+from gpuvalet.web.findings import Studies
+from gpuvalet.web.guard import SESSION_HEADER
+from gpuvalet.web.lanes import Lanes
+from gpuvalet.web.log_tail import read_log
+from gpuvalet.web.page.questions import QUESTIONS
+from gpuvalet.web.page.tabs import TABS
+from gpuvalet.web.visitor import Visitor
 
-_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/patch.js": ("patch.js", "text/javascript"),
+    "/log.js": ("log.js", "text/javascript"),
+    "/server.js": ("server.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_Handler = Callable[[Context], Awaitable[Record | str]]
+_Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def make_app(feed: Feed) -> Starlette:
+def make_app(feed: Feed, studies: Studies, url: str | None) -> Starlette:
+    lanes = Lanes()
+
+    def endpoint(handle: _Handler) -> _Endpoint:
+        async def answer(request: Request) -> Response:
+            session = request.headers.get(SESSION_HEADER, "none")[:MOST_CHARS]
+            visitor = Visitor(lanes, "" if session == "none" else session)
+            is_change = request.method == "POST"
+            try:
+                fields = await Fields.of_body(request) if is_change else Fields(request.query_params)
+                return _json(await handle(Context(visitor, fields, feed, studies)))
+            except Failure as failure:
+                return _json({"error": failure.cause, "advice": failure.advice}, _status_of(failure))
+            except OSError as error:
+                return _json({"error": f"{error.strerror or error}.", "advice": ""}, 503)
+            finally:
+                if is_change and visitor.session:
+                    visitor.look_again()
+
+        return answer
+
+    def under(folder: str, handlers: Mapping[str, _Handler], method: str = "GET") -> list[Route]:
+        return [Route(f"/{folder}/{name}", endpoint(each), methods=[method]) for name, each in handlers.items()]
+
+    async def contents(_: Context) -> Record:
+        return {"schema": 1, "version": __version__, "url": url, "documents": list(DOCUMENTS)}
+
+    app = Starlette(
+        routes=[
+            *(Route(path, _file(*facts)) for path, facts in _FILES.items()),
+            _scrape(feed),
+            *under("api", {"": contents, **DOCUMENTS}),
+            *under("page", {**TABS, "log": _log}),
+            *under("ask", QUESTIONS),
+            *under("do", ACTIONS, "POST"),
+        ]
+    )
+    app.router.redirect_slashes = False  # the address that it would make up is wrong behind a proxy
+    return app
+
+
+def make_metrics_app(feed: Feed, why: str) -> Starlette:
     async def index(_: Request) -> Response:
-        return PlainTextResponse("gpuvalet: the metrics for Prometheus are at /metrics\n", headers=_HEADERS)
+        return PlainTextResponse(f"gpuvalet: {why}\n")
 
+    return Starlette(routes=[Route("/", index), _scrape(feed)])
+
+
+def _scrape(feed: Feed) -> Route:
     async def scrape(_: Request) -> Response:
-        return Response(metrics.render(await feed.latest()), media_type=metrics.CONTENT_TYPE, headers=_HEADERS)
+        return Response(metrics.render(await feed.latest()), media_type=metrics.CONTENT_TYPE)
 
-    return Starlette(routes=[Route("/", index), Route("/metrics", scrape)])
+    return Route("/metrics", scrape)
+
+
+def _file(name: str, media_type: str) -> _Endpoint:
+    content = (Path(__file__).with_name("static") / name).read_bytes()
+
+    async def serve(_: Request) -> Response:
+        return Response(content, media_type=media_type)
+
+    return serve
+
+
+async def _log(context: Context) -> Record:
+    job, offset = context.fields.number_of("job"), context.fields.whole("offset") or 0
+    return await context.visitor.memo.run(lambda: read_log(context.visitor.home, job, offset))
+
+
+def _json(document: Record | str, status: int = 200) -> Response:
+    """In ASCII, since a command line may hold bytes that are no text."""
+    return Response(
+        document if isinstance(document, str) else json.dumps(document), status, media_type="application/json"
+    )
+
+
+def _status_of(failure: Failure) -> int:
+    if isinstance(failure, Down | Interrupted):
+        return 503
+    return {BadInput.exit_code: 400, SIGNED_OUT: 401}.get(failure.exit_code, 409)

@@ -6,21 +6,30 @@ import pickle
 import sys
 import time
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
 
+from gpuvalet.model.fleet import Answer
 from gpuvalet.web.view import View
 
 FRESH_S = 2.0
 PATIENCE_S = 6.0  # over the sampler's own deadline, and under the 10 s that Prometheus gives a scrape
 
 # Isolated, so that nothing is imported from the current folder.
-_READER = "import sys; sys.path[:] = sys.argv[1:]; from gpuvalet.web.reader import serve; serve()"
+_READER = "import sys; sys.path[:] = sys.argv[1:]; from gpuvalet.web.reader import {0}; {0}()"
+_Answer = TypeVar("_Answer")
 
 
 class Feed:
     """Looks only when asked, and never twice at once: a look that is stuck is not joined by more."""
 
-    def __init__(self, look: Callable[[], Awaitable[View]], clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        look: Callable[[], Awaitable[View]],
+        clock: Callable[[], float] = time.monotonic,
+        fleet: Callable[[], Sequence[Answer]] = tuple,
+    ) -> None:
+        self.fleet = fleet  # what other machines last said; it never waits
         self._look, self._clock = look, clock
         self._task: asyncio.Task[View] | None = None
         self._began = self._ended = 0.0
@@ -40,28 +49,36 @@ class Feed:
             self._ended = self._clock()
 
 
-class Reader:
+class Reader(Generic[_Answer]):
     """The server's end of `reader.py`. One that has died is replaced at the next look."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: str, failed: Callable[[str], _Answer]) -> None:
+        self._program, self._failed = _READER.format(function), failed
         self._child: Process | None = None
 
-    async def look(self) -> View:
+    async def look(self) -> _Answer:
         try:
             if self._child is None or self._child.returncode is not None:
                 # In a session of its own, or Ctrl-C would reach it too.
                 self._child = await asyncio.create_subprocess_exec(
-                    sys.executable, "-I", "-c", _READER, *sys.path, stdin=PIPE, stdout=PIPE, start_new_session=True
+                    sys.executable,
+                    "-I",
+                    "-c",
+                    self._program,
+                    *sys.path,
+                    stdin=PIPE,
+                    stdout=PIPE,
+                    start_new_session=True,
                 )
             requests, answers = self._child.stdin, self._child.stdout
             assert requests and answers
             requests.write(b"\n")
             size = int.from_bytes(await answers.readexactly(4), "big")
-            view: View = pickle.loads(await answers.readexactly(size))
+            answer: _Answer = pickle.loads(await answers.readexactly(size))
         except (OSError, asyncio.IncompleteReadError):
             await self.close()
-            return View.blind("the process that reads the machine has failed.")
-        return view
+            return self._failed("the process that reads the machine has failed.")
+        return answer
 
     async def close(self) -> None:
         child, self._child = self._child, None

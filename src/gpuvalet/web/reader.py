@@ -1,4 +1,4 @@
-"""The server's child, which takes a look for each line on its input.
+"""The server's children, which answer each line on their input: one with a view, the other with a study.
 
 The sampler forks, which a server with threads must not do, and asking the daemon blocks, which its loop must not do.
 """
@@ -7,26 +7,41 @@ import contextlib
 import os
 import pickle
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 
-from gpuvalet.daemon.client import ask_if_up
-from gpuvalet.daemon.naming import attributed
-from gpuvalet.daemon.overview import read_overview
+from gpuvalet.client.connection import Visit, ask_if_up
+from gpuvalet.client.desk import open_desk
+from gpuvalet.client.overview import read_overview
+from gpuvalet.client.watching import Watcher
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.overview import Overview
 from gpuvalet.model.records import overview_from
+from gpuvalet.policy.diagnosis.rules import orphans
 from gpuvalet.policy.privacy import COMMANDS, NONE, USERS
+from gpuvalet.policy.reclaiming.eligibility import lost_mib
+from gpuvalet.probe.naming import attributed
 from gpuvalet.probe.sampler import Sampler
 from gpuvalet.settings.config_file import load_config
 from gpuvalet.settings.home import Home
-from gpuvalet.web.view import View
+from gpuvalet.web.view import Study, View
 
 _ANSWER_S = 1.5
 
 
-def serve() -> None:
-    with contextlib.closing(Sampler(Home().simulation)) as sampler, contextlib.suppress(BrokenPipeError):
+def serve_views() -> None:
+    with contextlib.closing(Sampler(Home().simulation)) as sampler:
+        _serve(lambda home: look(home, sampler))
+
+
+def serve_studies() -> None:
+    _serve(study)
+
+
+def _serve(answer: Callable[[Home], object]) -> None:
+    with contextlib.suppress(BrokenPipeError):
         for _ in sys.stdin.buffer:
-            data = pickle.dumps(look(Home(), sampler))  # a shared daemon may have been installed meanwhile
+            data = pickle.dumps(answer(Home()))  # a shared daemon may have been installed meanwhile
             with open(os.dup(1), "wb") as answers:
                 answers.write(len(data).to_bytes(4, "big") + data)
 
@@ -35,7 +50,21 @@ def look(home: Home, sampler: Sampler) -> View:
     sampler.ask()
     overview, daemon_is_up = _overview(home)
     privacy = max(_configured_privacy(home), overview.privacy, key=(NONE, COMMANDS, USERS).index)
-    return View(attributed(sampler.wait(), overview), overview, daemon_is_up, privacy)
+    return View(attributed(sampler.wait(), replace(overview, privacy=NONE)), overview, daemon_is_up, privacy)
+
+
+def study(home: Home) -> Study:
+    try:
+        case = Watcher(home, None, None).watch(None, lambda *_: None)
+    except Failure as failure:
+        return Study(problem=failure.cause)
+    if not any(map(lost_mib, case.snapshot.devices)):
+        return Study(case)
+    try:
+        with contextlib.closing(open_desk(home)) as desk:
+            return Study(case, tuple(orphans(desk.look())))
+    except Failure:
+        return Study(case)
 
 
 def _overview(home: Home) -> tuple[Overview, bool]:
@@ -49,7 +78,9 @@ def _overview(home: Home) -> tuple[Overview, bool]:
 
 def _configured_privacy(home: Home) -> str:
     """The daemon says only what applies to its caller, who may be an admin."""
-    try:
+    with contextlib.suppress(Failure):
         return load_config(home.config).privacy
-    except Failure:
-        return USERS
+    with contextlib.suppress(Failure, OSError):
+        if not os.access(home.config, os.R_OK) and (reply := ask_if_up(Visit(), {"op": "overview"}, _ANSWER_S)):
+            return overview_from(reply).privacy
+    return USERS

@@ -5,15 +5,22 @@ import errno
 import os
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import uvicorn
 
+from gpuvalet.client.fleet_watch import FleetWatch, ask_host
 from gpuvalet.model.errors import BadInput, Failure
-from gpuvalet.web.app import make_app
+from gpuvalet.remote.status import is_this_machine
+from gpuvalet.web.app import make_app, make_metrics_app
 from gpuvalet.web.feed import PATIENCE_S, Feed, Reader
-from gpuvalet.web.hosts import is_loopback, local_only
+from gpuvalet.web.findings import Studies
+from gpuvalet.web.guard import guarded
+from gpuvalet.web.hosts import Site, is_loopback
+from gpuvalet.web.view import Study, View
 
+_FLEET_INTERVAL_S = 4.0
 _ADVICE = {
     errno.EADDRINUSE: "Is `gpu web` running already? Choose another with --port; --port 0 picks a free one.",
     errno.EACCES: "Ports below 1024 are root's. Choose another with --port.",
@@ -45,12 +52,21 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{host}:{port}/"
 
 
-def serve(listener: socket.socket, bound_as: str, announce: Callable[[], None]) -> None:
+def serve(
+    listener: socket.socket,
+    site: Site,
+    announce: Callable[[], None],
+    why_no_page: str | None = None,
+    hosts: Sequence[str] = (),
+) -> None:
     """`announce` is called once a signal would end it cleanly."""
-    reader = Reader()
-    app = make_app(Feed(reader.look))
+    reader, watcher = Reader("serve_views", View.blind), Reader("serve_studies", lambda cause: Study(problem=cause))
+    others = [host for host in hosts if not is_this_machine(host)]
+    fleet = FleetWatch(others, interval_s=_FLEET_INTERVAL_S, ask=partial(ask_host, with_privacy=True))
+    feed = Feed(reader.look, fleet=fleet.latest)
+    app = make_metrics_app(feed, why_no_page) if why_no_page else make_app(feed, Studies(watcher.look), site.url)
     config = uvicorn.Config(
-        app if is_public(listener) else local_only(app, bound_as),
+        guarded(app, site),
         # Named, so that it behaves alike whatever else is installed.
         http="h11",
         ws="none",
@@ -70,7 +86,9 @@ def serve(listener: socket.socket, bound_as: str, announce: Callable[[], None]) 
         try:
             await server.serve([listener])
         finally:
+            fleet.close()
             await reader.close()
+            await watcher.close()
 
     # Uvicorn has its own handlers while it serves, and then raises the signal again for these.
     for number in (signal.SIGINT, signal.SIGTERM):

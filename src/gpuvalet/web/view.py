@@ -1,14 +1,18 @@
+"""What the server's children find out, for all visitors at once."""
+
 from dataclasses import dataclass
 
+from gpuvalet.model.finding import Finding
 from gpuvalet.model.overview import Overview
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.policy.diagnosis.case import Case
 from gpuvalet.policy.privacy import USERS
 
 
 @dataclass(frozen=True)
 class View:
-    """One look at the machine and the daemon, with the rights of whoever runs the server."""
+    """One look at the machine and the daemon, with the rights of whoever runs the server. No process is veiled."""
 
     snapshot: Snapshot
     overview: Overview
@@ -18,3 +22,12 @@ class View:
     @classmethod
     def blind(cls, cause: str) -> "View":
         return cls(Snapshot(failure=Reason("no_sample", cause)), Overview(problem=cause))
+
+
+@dataclass(frozen=True)
+class Study:
+    """A few seconds of watching, as `gpu why` does it."""
+
+    case: Case | None = None
+    orphans: tuple[Finding, ...] = ()
+    problem: str | None = None  # why there is no case

@@ -1,9 +1,10 @@
 import argparse
 
 from gpuvalet.cli.arguments import whole_number
+from gpuvalet.cli.dialogue import confirm
 from gpuvalet.cli.job_options import add_claim_options, claim_fields
-from gpuvalet.cli.terminal import confirm, say, write
 from gpuvalet.model.units import format_memory, listed
+from gpuvalet.views.terminal import say, write
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
     from gpuvalet.model.records import job_from
     from gpuvalet.probe import procfs
     from gpuvalet.settings.home import Home

@@ -5,13 +5,14 @@ import os
 import time
 
 from gpuvalet.cli.arguments import add_question_options, checked, whole_number
+from gpuvalet.cli.dialogue import confirm
 from gpuvalet.cli.job_options import add_gpu_options, length, new_token
-from gpuvalet.cli.moments import parse_moment
-from gpuvalet.cli.terminal import confirm, say, write, write_json
-from gpuvalet.cli.views.times import clock, iso
+from gpuvalet.client.moments import parse_moment
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.text import printable
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import say, write, write_json
+from gpuvalet.views.times import clock
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
     from gpuvalet.model.records import booking_from
 
     home = Home()
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _book(home: Home, args: argparse.Namespace) -> None:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
     from gpuvalet.model.records import booking_from
 
     fields = {"gpus": args.gpus, "gpu_ids": args.gpu_ids, "time_s": args.length, "at": args.at, "user": args.user}
@@ -86,7 +87,7 @@ def _chosen(bookings: list[Booking], booking_id: int | None) -> Booking:
 
 
 def _cancel(home: Home, booking: Booking, args: argparse.Namespace) -> None:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
 
     if args.dry_run:
         write(f"would cancel {printable(_described(booking))}\n")
@@ -113,18 +114,9 @@ def _list(bookings: list[Booking], *, as_json: bool) -> None:
             or "No bookings. Make one with `gpu book --for 2h`.\n"
         )
         return
-    records = [
-        {
-            "id": booking.id,
-            "user": booking.user,
-            "gpus": [grant.index for grant in booking.grants],
-            "uuids": [grant.uuid for grant in booking.grants],
-            "start": iso(booking.start),
-            "end": iso(booking.end),
-        }
-        for booking in bookings
-    ]
-    write_json({"schema": 1, "bookings": records})
+    from gpuvalet.views import bookings_json
+
+    write_json(bookings_json.document(bookings))
 
 
 def _described(booking: Booking) -> str:

@@ -1,8 +1,8 @@
 import argparse
 import os
 
-from gpuvalet.cli.terminal import write
 from gpuvalet.model.errors import BadInput
+from gpuvalet.views.terminal import write
 
 SHELLS = ("bash", "zsh", "fish")
 

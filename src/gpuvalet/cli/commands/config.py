@@ -1,9 +1,9 @@
 import argparse
 import os
 
-from gpuvalet.cli.terminal import say, write, write_json
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.text import printable
+from gpuvalet.views.terminal import say, write, write_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

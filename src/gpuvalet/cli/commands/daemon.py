@@ -1,25 +1,30 @@
 from __future__ import annotations
 
 import argparse
-import time
+import sys
 
 from gpuvalet import __version__
 from gpuvalet.cli.arguments import add_question_options
-from gpuvalet.cli.terminal import confirm, say, write, write_json
-from gpuvalet.model.errors import Failure
+from gpuvalet.cli.dialogue import confirm
 from gpuvalet.model.text import printable
 from gpuvalet.model.units import listed, plural
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import say, write, write_json
 
-_STOP_S = 15
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from gpuvalet.client.install import Step
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = "The daemon hands out the GPUs. For one user it starts by itself, and leaves when it is idle."
     parser.epilog = """examples:
   gpu daemon status
-  sudo gpu daemon install       serve every user, from boot
-  gpu daemon install --user     start your own at boot"""
+  sudo "$(which gpu)" daemon install    serve every user, from boot
+  gpu daemon install --user             start your own at boot
+  sudo gpu daemon uninstall             shows its plan, asks, keeps the data"""
     actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True, prog="gpu daemon")
     foreground = actions.add_parser("run", help="be the daemon, in the foreground")
     for flag in ("--on-demand", "--detached"):
@@ -29,42 +34,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
     status = actions.add_parser("status", help="say whether it runs; exits 1 if not")
     status.add_argument("--json", action="store_true", help="print JSON")
     install = actions.add_parser("install", help="write and start a systemd unit; run it again to upgrade")
-    install.add_argument("--user", action="store_true", help="for you alone, with no root")
-    add_question_options(install)
+    uninstall = actions.add_parser("uninstall", help="undo that, after bringing back services and unwrapping kernels")
+    uninstall.add_argument("--purge", action="store_true", help="also delete the configuration, history and logs")
+    uninstall.add_argument("--force", action="store_true", help="even while jobs run; they are left running")
+    for action in (install, uninstall):
+        action.add_argument("--user", action="store_true", help="for you alone, with no root")
+        add_question_options(action)
 
 
 def run(args: argparse.Namespace) -> int:
     home = Home()
     if args.action == "run":
-        from gpuvalet.daemon.serve import serve
+        from gpuvalet.daemon.serve import leave_starter, serve
 
+        if args.detached:
+            leave_starter()
         serve(home, on_demand=args.on_demand, detached=args.detached)
     elif args.action == "start":
-        from gpuvalet.daemon.launch import start
+        from gpuvalet.client.launch import start
 
         start(home, stay=True)
     elif args.action == "stop":
         _stop(home)
     elif args.action == "install":
         _install(home, args)
+    elif args.action == "uninstall":
+        _uninstall(home, args)
     else:
         return _status(home, as_json=args.json)
     return 0
 
 
 def _stop(home: Home) -> None:
-    from gpuvalet.daemon.client import ask_if_up
-    from gpuvalet.probe.identity import identify, living
+    from gpuvalet.client.install import stop
 
-    reply = ask_if_up(home, {"op": "stop"})
+    reply = stop(home)
     if reply is None:
         say("the daemon is not running")
         return
-    process, deadline = identify(reply["pid"]), time.monotonic() + _STOP_S
-    while living(process):
-        if time.monotonic() > deadline:
-            raise Failure(f"the daemon, PID {reply['pid']}, has not ended.")
-        time.sleep(0.01)
     if reply["running"] or reply["queued"]:
         say(f"stopped; {plural(reply['running'], 'running job')} and {reply['queued']} queued are kept for its return")
     if away := reply.get("services_away"):
@@ -72,7 +79,7 @@ def _stop(home: Home) -> None:
 
 
 def _status(home: Home, *, as_json: bool) -> int:
-    from gpuvalet.daemon.client import ask_if_up
+    from gpuvalet.client.connection import ask_if_up
 
     reply = ask_if_up(home, {"op": "ping"}, timeout_s=10) or {}
     log = "journalctl -u gpuvalet" if home.is_system else home.daemon_log
@@ -96,7 +103,7 @@ def _status(home: Home, *, as_json: bool) -> int:
 
 
 def _install(home: Home, args: argparse.Namespace) -> None:
-    from gpuvalet.daemon import install
+    from gpuvalet.client import install
     from gpuvalet.probe.containers import names_with_gpus
 
     steps = install.for_user(home) if args.user else install.for_everyone(home)
@@ -106,14 +113,51 @@ def _install(home: Home, args: argparse.Namespace) -> None:
             f"installing reloads systemd, which can take the GPUs from running containers: {listed(at_risk)}.",
             "One that loses them reports `Unknown Error` until it is restarted.",
         )
+    bypassed = [] if args.user or home.is_system else install.users_with_daemons()
+    if bypassed:
+        say(
+            f"personal daemons run for {listed(bypassed)}, and `gpu` will no longer reach their queues.",
+            "Have each run `gpu wait --all`, then `gpu daemon uninstall --user`.",
+        )
+    if sys.prefix == install.PREFIX:
+        say("this is the installed copy, so the version stays the same.", "To upgrade, run a newer `gpu` by its path.")
     if args.dry_run:
-        write("".join(f"would {printable(step.text)}\n" for step in steps))
+        _show(steps)
         return
-    if at_risk and not args.yes:
+    if (at_risk or bypassed) and not args.yes:
         confirm("Install anyway?")
+    _take(steps)
+    is_paused = install.wait_until_up(Home())["paused"]
+    say("the daemon is running, and starts at boot", "The queue is paused until `gpu resume`." if is_paused else "")
+
+
+def _uninstall(home: Home, args: argparse.Namespace) -> None:
+    from gpuvalet.cli.kernels import undoing
+    from gpuvalet.client import uninstall
+
+    # A kernel goes with the command that it starts with.
+    unwrap = undoing(uninstall.goes_with_user if args.user else uninstall.is_shared_command)
+    options = {"purge": args.purge, "force": args.force}
+    plan = uninstall.for_user(unwrap, **options) if args.user else uninstall.for_everyone(home, unwrap, **options)
+    if args.dry_run or not args.yes:
+        _show(plan.steps)
+    for remark in plan.remarks:
+        say(remark)
+    if not plan.steps:
+        say("there is nothing to stop or remove")
+    elif not args.dry_run:
+        if not args.yes:
+            confirm("Uninstall, and delete all the data?" if args.purge else "Uninstall?")
+        _take(plan.steps)
+        say("the daemon is uninstalled")
+
+
+def _show(steps: Sequence[Step]) -> None:
+    write("".join(f"would {printable(step.text)}\n" for step in steps))
+
+
+def _take(steps: Sequence[Step]) -> None:
     for step in steps:
         say(step.text)
         if remark := step.do():
             say(remark)
-    install.wait_until_up(Home())
-    say("the daemon is running, and starts at boot")

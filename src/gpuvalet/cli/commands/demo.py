@@ -11,9 +11,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.terminal import Screen
     from gpuvalet.demo.stage import Stage
     from gpuvalet.demo.tour import explore, home_server, tour
+    from gpuvalet.views.terminal import Screen
 
     with Stage(Screen().paint) as stage:
         (explore if args.shell else tour)(stage)

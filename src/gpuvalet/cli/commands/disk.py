@@ -2,8 +2,8 @@ import argparse
 import os
 
 from gpuvalet.cli.arguments import whole_number
-from gpuvalet.cli.terminal import Screen, say, write, write_json
 from gpuvalet.model.errors import BadInput
+from gpuvalet.views.terminal import Screen, say, write, write_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> int:
     root = _folder(os.path.expanduser("~") if args.path is None else args.path)
     walk = Walk(root)  # first of all, so that the imports below overlap with it
     try:
-        from gpuvalet.cli.disk_report import report
         from gpuvalet.cli.progress import progress_line
-        from gpuvalet.cli.views import disk
+        from gpuvalet.client.disk_report import report
+        from gpuvalet.views import disk
 
         with progress_line() as progress:
             found = report(root, walk, args.top, progress)

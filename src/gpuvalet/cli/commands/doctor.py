@@ -1,10 +1,10 @@
 import argparse
 
 from gpuvalet.cli.arguments import checked
-from gpuvalet.cli.terminal import Screen, write, write_json
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.units import parse_duration
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import Screen, write, write_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.examine import examine
     from gpuvalet.cli.progress import progress_line
-    from gpuvalet.cli.views import checks
+    from gpuvalet.client.examine import examine
     from gpuvalet.model.check import FAILURE
     from gpuvalet.probe.python import active_python, named_python
+    from gpuvalet.views import checks
 
     python = active_python() if args.python is None else named_python(args.python)
     with progress_line() as progress:

@@ -1,7 +1,7 @@
 import argparse
 
 from gpuvalet.cli.arguments import checked, whole_number
-from gpuvalet.cli.past import parse_past
+from gpuvalet.client.past import parse_past
 
 _LATEST = 40
 
@@ -31,12 +31,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.terminal import Screen, say, write, write_json
-    from gpuvalet.cli.views import events_text
-    from gpuvalet.cli.views.times import iso
-    from gpuvalet.daemon.client import follow
+    from gpuvalet.client.connection import follow
     from gpuvalet.model.records import Record
     from gpuvalet.settings.home import Home
+    from gpuvalet.views import events_text
+    from gpuvalet.views.terminal import Screen, say, write, write_json
+    from gpuvalet.views.times import iso
 
     search = {key: getattr(args, key) for key in ("since", "until", "user", "job", "service", "target")}
     search["actions"] = ",".join(args.action).replace(" ", "").lower() or None

@@ -3,17 +3,8 @@ from __future__ import annotations
 import argparse
 
 from gpuvalet.cli.arguments import add_question_options, checked
-from gpuvalet.model.errors import BadInput, Failure
-from gpuvalet.model.units import format_memory, listed, parse_duration, parse_gpu_ids, parse_memory
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from gpuvalet.cli.taking import Taking
-    from gpuvalet.model.holder import Survey
-    from gpuvalet.model.snapshot import Gpu
-    from gpuvalet.policy.freeing import Target
+from gpuvalet.client.keeping import positive_time
+from gpuvalet.model.units import parse_gpu_ids, parse_memory
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,88 +31,13 @@ def add_taking_options(parser: argparse.ArgumentParser, force_help: str) -> None
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def positive_time(text: str) -> float:
-    seconds = parse_duration(text)
-    if not 0 < seconds <= 3650 * 86400:
-        raise BadInput(f"{text!r} is out of range.", "Give more than no time, and ten years at most.")
-    return seconds
-
-
 def run(args: argparse.Namespace) -> int:
-    from contextlib import closing
-
-    from gpuvalet.cli.taking import Taking
+    from gpuvalet.cli.dialogue import Terminal
+    from gpuvalet.client.freeing import free
+    from gpuvalet.client.reclaiming import Terms
+    from gpuvalet.settings.home import Home
 
     names = parse_gpu_ids(",".join(args.gpus)) if args.gpus else ()
-    with closing(Taking(args)) as taking:
-        return _free(args, names, taking)
-
-
-def _free(args: argparse.Namespace, names: Sequence[str], taking: Taking) -> int:
-    from gpuvalet.cli.terminal import say
-    from gpuvalet.policy import freeing
-
-    if args.force and not names and not args.mem:
-        raise BadInput("--force needs a GPU or --mem, or it would end everything.", "Write `gpu free 1 --force`.")
-    survey, target = taking.look(), freeing.Target(*args.mem or ())
-    devices = _named(survey, names) if names else survey.devices
-    if names:
-        plan = freeing.plan_for(survey, devices, target, force=args.force)
-    elif args.mem:
-        plans = freeing.plans_by_harm(survey, devices, target, force=args.force)
-        plan = plans[0] if plans else freeing.Plan(tuple(devices), (), False)
-    else:
-        plan = freeing.forgotten(survey)
-    if not plan.chosen:
-        taking.show(survey, plan, is_final=True)
-        if not plan.reaches:
-            raise _refusal(survey, devices, target, needs_all=bool(names), force=args.force)
-        say("nothing needs to be ended." if names or args.mem else "there is nothing that you could take back.")
-        return 0
-
-    def shortfall(after: Survey, now: Sequence[Gpu]) -> Failure | None:
-        short = [device for device in now if not freeing.is_met(after, device, target)] if names or args.mem else []
-        return _refusal(after, short, target, needs_all=True, force=args.force, was_tried=True) if short else None
-
-    if not plan.reaches:
-        say("this frees only part of what you asked for.")
-    others = [each for each in freeing.candidates(survey, plan.devices, force=args.force) if each not in plan.chosen]
-    return taking.carry_out(survey, plan, others, shortfall)
-
-
-def _named(survey: Survey, names: Sequence[str]) -> list[Gpu]:
-    """A card's number stands for all of its MIG instances."""
-    found: dict[str, Gpu] = {}
-    for name in names:
-        matches = [each for each in survey.devices if each.is_called(name) or str(each.index) == name]
-        if not matches:
-            numbers = ", ".join(dict.fromkeys(str(device.index) for device in survey.devices))
-            raise BadInput(f"there is no GPU {name}; there are {numbers}.")
-        if len(matches) > 1 and not name.isdecimal():
-            raise BadInput(f"{name} is the beginning of several UUIDs.", "Give more of it.")
-        found |= {device.label: device for device in matches}
-    if unknown := next((device for device in found.values() if device.failure), None):
-        raise Failure(f"nothing is taken from {unknown.label}, whose state is unknown: {unknown.failure}.")
-    return list(found.values())
-
-
-def _refusal(
-    survey: Survey, devices: Sequence[Gpu], target: Target, *, needs_all: bool, force: bool, was_tried: bool = False
-) -> Failure:
-    from gpuvalet.policy import freeing
-
-    def reached(*, force: bool) -> list[Gpu]:
-        return [device for device in devices if freeing.plan_for(survey, [device], target, force=force).reaches]
-
-    short = list(devices) if was_tried else [device for device in devices if device not in reached(force=force)]
-    where = listed(device.label for device in short) if needs_all and len(short) < 4 else "every GPU"
-    amount = f"{target.memory_pct:g}%" if target.memory_pct else format_memory(target.memory_mib)
-    if target == freeing.Target():
-        cause = f"{where} {'is' if len(short) != 2 and len(short) != 3 else 'are'} still held."
-    elif was_tried:
-        cause = f"less than {amount} is free on {where}."
-    else:
-        cause = f"{amount} cannot be freed on {where if needs_all else 'any GPU'}, so nothing was done."
-    forced = reached(force=True)
-    would_help = not force and (len(forced) == len(devices) if needs_all else bool(forced))
-    return Failure(cause, "--force would also end what is busy, or may be." if would_help else "")
+    terms = Terms(args.force, args.yes, args.dry_run, args.for_s)
+    free(Home(), Terminal(as_json=args.json, is_unasked=args.yes), terms, names, args.mem)
+    return 0

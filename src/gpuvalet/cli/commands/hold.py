@@ -1,8 +1,8 @@
 import argparse
 
 from gpuvalet.cli.job_options import add_targets
-from gpuvalet.cli.terminal import say
 from gpuvalet.model.units import plural
+from gpuvalet.views.terminal import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.holding import hold_or_release
     from gpuvalet.settings.home import Home
 
-    say(f"held {plural(ask(Home(), {'op': 'hold', 'targets': args.targets})['changed'], 'job')}")
+    say(f"held {plural(hold_or_release(Home(), 'hold', args.targets), 'job')}")
     return 0

@@ -17,20 +17,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.terminal import Screen, write
-    from gpuvalet.cli.views.job_list import JobList
-    from gpuvalet.daemon.client import follow
+    from gpuvalet.client.connection import follow
+    from gpuvalet.client.slurm import split
     from gpuvalet.settings.home import Home
+    from gpuvalet.views.job_list import JobList
+    from gpuvalet.views.terminal import Screen, write
 
     gc.disable()  # thousands of rows would set it off again and again, to find nothing
-    request = {"op": "jobs", "targets": args.targets, "all": args.all, "user": args.user, "brief": not args.json}
-    listing = JobList(follow(Home(), request, timeout_s=60))
+    home = Home()
+    away, targets = split(home, args.targets, every=not args.targets)
+    request = {"op": "jobs", "targets": targets, "all": args.all, "user": args.user, "brief": not args.json}
+    listing = JobList(follow(home, request, timeout_s=60) if targets or not args.targets else ())
+    if away:
+        is_brief = not (args.all or args.targets)
+        rows = away.rows(only_latest=is_brief, fold=is_brief and not args.json)
+        listing.add([row for row in rows if args.user in (None, row["user"])])
     if args.json:
-        from gpuvalet.cli.views.jobs_json import render
+        from gpuvalet.views.jobs_json import render
 
         write(render(listing))
         return 0
-    from gpuvalet.cli.views import jobs_text
+    from gpuvalet.views import jobs_text
 
     if args.targets and len(listing.jobs) == 1:
         lines = jobs_text.details(listing.jobs[0], Screen())

@@ -1,9 +1,9 @@
 import argparse
 
 from gpuvalet.cli.arguments import checked
-from gpuvalet.cli.commands.free import positive_time
-from gpuvalet.cli.terminal import say, write, write_json
+from gpuvalet.client.keeping import keep, positive_time
 from gpuvalet.model.errors import BadInput
+from gpuvalet.views.terminal import say, write, write_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,21 +24,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import time
 
-    from gpuvalet.cli.views.times import clock, iso
-    from gpuvalet.daemon.client import ask
     from gpuvalet.model.text import printable
     from gpuvalet.settings.home import Home
+    from gpuvalet.views.times import clock, iso
 
     if args.target and not (args.for_s or args.cancel):
         raise BadInput("say for how long.", f"Write `gpu keep {args.target} --for 4h`.")
     if not args.target and (args.for_s or args.cancel):
         raise BadInput("name a process or a job.", "`gpu` shows them.")
-    reply = ask(Home(), {"op": "keep", "target": args.target, "for_s": args.for_s})
-    keeps = reply["keeps"]
-    for title in reply["changed"]:
-        say(f"{title} is {f'kept until {clock(time.time() + args.for_s)}' if args.for_s else 'no longer kept'}")
+    keeps = keep(Home(), say, args.target, args.for_s)
     if args.json:
         rows = [{"pid": k["pid"], "job": k["job"], "user": k["user"], "until": iso(k["until"])} for k in keeps]
         write_json({"schema": 1, "keeps": rows})

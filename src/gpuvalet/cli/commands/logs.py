@@ -1,7 +1,15 @@
+from __future__ import annotations
+
 import argparse
 
 from gpuvalet.cli.job_options import add_targets
-from gpuvalet.cli.terminal import say
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.views.terminal import say
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.client.slurm.following import Away
+    from gpuvalet.settings.home import Home
 
 _POLL_S = 0.1
 
@@ -17,15 +25,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.views.log_output import LogOutput
-    from gpuvalet.daemon.client import follow
+    from gpuvalet.client.slurm import split
     from gpuvalet.settings.home import Home
 
-    request = {"op": "logs", "targets": args.targets, "follow": args.follow}
+    home = Home()
+    away, targets = split(home, args.targets)
+    if away and targets and args.follow:
+        raise BadInput(
+            "jobs here and jobs in Slurm cannot be followed together.", "Name only one kind, or leave out -f."
+        )
+    exit_code = _from_here(home, targets, args, labelled=bool(away)) if targets else 0
+    return _from_slurm(away, args, labelled=bool(targets) or len(away.ids) > 1) if away else exit_code
+
+
+def _from_slurm(away: Away, args: argparse.Namespace, *, labelled: bool) -> int:
+    from gpuvalet.views.log_output import LogOutput
+
+    output = LogOutput(labelled=labelled, as_json=args.json)
+    for job, data in away.logs(follow=args.follow):
+        if data:
+            output.feed(job.id, data)
+        elif job.started or labelled:
+            output.finish(job.id)
+        elif job.finished:
+            raise Failure(f"job {job.id} never started: {job.reason.text if job.reason else job.state}.")
+        else:
+            say(f"job {job.id} has not started yet.", "With -f it waits for that.")
+    return 0
+
+
+def _from_here(home: Home, targets: list[str], args: argparse.Namespace, *, labelled: bool) -> int:
+    from gpuvalet.client.connection import follow
+    from gpuvalet.views.log_output import LogOutput
+
+    request = {"op": "logs", "targets": targets, "follow": args.follow}
     output, exit_code = None, 0
-    for reply in follow(Home(), request, tick_s=_POLL_S):
+    for reply in follow(home, request, tick_s=_POLL_S):
         if "ids" in reply:
-            output = output or LogOutput(labelled=len(reply["ids"]) > 1, as_json=args.json)
+            output = output or LogOutput(labelled=labelled or len(reply["ids"]) > 1, as_json=args.json)
             request["targets"] = [str(job_id) for job_id in reply["ids"]]
         if output is None:
             continue

@@ -5,10 +5,10 @@ import os
 import sys
 
 from gpuvalet.cli.arguments import whole_number
-from gpuvalet.cli.terminal import say, write, write_json
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.notice import KINDS
 from gpuvalet.model.text import printable
+from gpuvalet.views.terminal import say, write, write_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import follow
+    from gpuvalet.client.connection import follow
     from gpuvalet.settings.home import Home
 
     action = args.action or "list"

@@ -1,7 +1,7 @@
 import argparse
 
-from gpuvalet.cli.terminal import say
 from gpuvalet.model.units import plural
+from gpuvalet.views.terminal import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import ask, follow
+    from gpuvalet.client.connection import ask, follow
     from gpuvalet.settings.home import Home
 
     home = Home()

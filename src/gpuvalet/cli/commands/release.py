@@ -1,8 +1,8 @@
 import argparse
 
 from gpuvalet.cli.job_options import add_targets
-from gpuvalet.cli.terminal import say
 from gpuvalet.model.units import plural
+from gpuvalet.views.terminal import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,9 +12,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.holding import hold_or_release
     from gpuvalet.settings.home import Home
 
-    changed = ask(Home(), {"op": "release", "targets": args.targets})["changed"]
+    changed = hold_or_release(Home(), "release", args.targets)
     say(f"released {plural(changed, 'job')}" if changed else "none of them was held")
     return 0

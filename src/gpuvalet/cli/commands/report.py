@@ -6,12 +6,13 @@ import os
 import time
 
 from gpuvalet.cli.arguments import add_question_options, checked
-from gpuvalet.cli.past import parse_past
-from gpuvalet.cli.terminal import Screen, confirm, say, write, write_json
+from gpuvalet.cli.dialogue import confirm
+from gpuvalet.client.past import parse_past
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.text import printable
 from gpuvalet.model.units import listed
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import Screen, say, write, write_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def _report(args: argparse.Namespace) -> Report:
         from gpuvalet.cli.report_logs import of_logs
 
         return of_logs(args.files, args.columns, args.since, args.until)
-    from gpuvalet.daemon import reports
+    from gpuvalet.client import reports
 
     return (
         reports.of_period(Home(), *_period(args), args.user) if args.job is None else reports.of_job(Home(), args.job)
@@ -90,15 +91,15 @@ def _report(args: argparse.Namespace) -> Report:
 
 def _show(report: Report, args: argparse.Namespace) -> None:
     if args.html is not None:
-        from gpuvalet.cli.views import report_html
+        from gpuvalet.views import report_html
 
         _save(report_html.render(report), args.html)
     if args.json:
-        from gpuvalet.cli.views.report_data import document
+        from gpuvalet.views.report_data import document
 
         write_json(document(report))
     elif args.html is None:
-        from gpuvalet.cli.views import report_text
+        from gpuvalet.views import report_text
 
         write(report_text.render(report, Screen()))
     if args.json or args.html is not None:
@@ -131,14 +132,14 @@ def _save(page: str, path: str) -> None:
 
 
 def _write_samples(args: argparse.Namespace) -> None:
-    from gpuvalet.cli.views.report_data import write_samples
+    from gpuvalet.views.report_data import write_samples
 
     if args.files:
         from gpuvalet.cli import report_logs
 
         write_samples(report_logs.SAMPLE_COLUMNS, report_logs.samples(args.files, args.columns, args.since, args.until))
         return
-    from gpuvalet.daemon import reports
+    from gpuvalet.client import reports
 
     since, until = _period(args) if args.job is None else (0, time.time())
     samples = reports.samples(Home(), since, until, args.job)
@@ -146,7 +147,7 @@ def _write_samples(args: argparse.Namespace) -> None:
 
 
 def _erase(args: argparse.Namespace) -> None:
-    from gpuvalet.daemon import reports
+    from gpuvalet.client import reports
 
     def described(counts: dict[str, int]) -> str:
         known = [f"{kind.replace('_', ' ')} ({count:,})" for kind, count in counts.items() if count]

@@ -2,6 +2,7 @@ import argparse
 
 from gpuvalet.cli.commands.submit import report_accepted
 from gpuvalet.cli.job_options import new_token
+from gpuvalet.model.errors import Failure
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,8 +13,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
+    from gpuvalet.client.slurm import split
     from gpuvalet.settings.home import Home
 
+    if split(Home(), [args.target])[1] == []:
+        raise Failure(f"job {args.target} was sent to Slurm, and its exact command is not kept.", "Submit it again.")
     report_accepted(ask(Home(), {"op": "rerun", "targets": [args.target], "token": new_token()}), as_json=args.json)
     return 0

@@ -1,7 +1,7 @@
 import argparse
 
-from gpuvalet.cli.terminal import say
 from gpuvalet.model.units import plural
+from gpuvalet.views.terminal import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
     from gpuvalet.settings.home import Home
 
     say(f"resumed, with {plural(ask(Home(), {'op': 'pause', 'paused': False})['queued'], 'job')} queued")

@@ -6,8 +6,8 @@ import os
 import time
 
 from gpuvalet.cli.job_options import add_job_options, check_containers, command_of, job_fields
-from gpuvalet.cli.terminal import say
 from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.views.terminal import say
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import signal
 
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
     from gpuvalet.model.records import job_from
     from gpuvalet.runtime.foreground import keep_in_foreground
     from gpuvalet.runtime.program import locate
@@ -79,8 +79,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _see_to_return(home: Home, aside: list[str]) -> None:
     """The daemon brings them back, so there has to be one."""
-    from gpuvalet.daemon.client import ask_if_up
-    from gpuvalet.daemon.launch import start
+    from gpuvalet.client.connection import ask_if_up
+    from gpuvalet.client.launch import start
     from gpuvalet.model.units import listed
 
     try:
@@ -92,10 +92,10 @@ def _see_to_return(home: Home, aside: list[str]) -> None:
 
 
 def _wait_for_grant(home: Home, args: argparse.Namespace, argv: list[str]) -> Record:
-    from gpuvalet.cli.views.times import clock
-    from gpuvalet.daemon.client import follow
+    from gpuvalet.client.connection import follow
     from gpuvalet.daemon.wire import portable
     from gpuvalet.model.variables import JOB_MARKER
+    from gpuvalet.views.times import clock
 
     request = {
         "op": "run",

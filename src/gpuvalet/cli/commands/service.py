@@ -3,9 +3,9 @@ import argparse
 from gpuvalet.cli import discover
 from gpuvalet.cli.arguments import checked
 from gpuvalet.cli.job_options import length
-from gpuvalet.cli.terminal import Screen, say, write, write_json
 from gpuvalet.model.text import printable
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import Screen, say, write, write_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _steer(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import follow
+    from gpuvalet.client.connection import follow
 
     details = {"for_s": args.for_s} if args.action == "stop" else {"wait": not args.no_wait}
     request = {"op": f"service_{args.action}", "names": args.names, "dry_run": args.dry_run, **details}
@@ -58,9 +58,9 @@ def _steer(args: argparse.Namespace) -> int:
 
 
 def _list(*, as_json: bool) -> int:
-    from gpuvalet.cli.views import services
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
     from gpuvalet.model.records import standing_from
+    from gpuvalet.views import services
 
     reply = ask(Home(), {"op": "services"})
     rows = [(standing_from(row["standing"]), row) for row in reply["services"]]

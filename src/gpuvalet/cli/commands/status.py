@@ -1,14 +1,13 @@
 from __future__ import annotations
 
 import argparse
-import time
 
+from gpuvalet.cli import status_here
 from gpuvalet.cli.arguments import checked
-from gpuvalet.cli.terminal import say
-from gpuvalet.model.errors import BadInput, Failure
-from gpuvalet.model.units import parse_duration, parse_gpu_ids
-from gpuvalet.probe.sampler import TIMEOUT_S, Sampler
-from gpuvalet.settings.home import Home
+from gpuvalet.cli.host_options import add_host_options
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.units import parse_duration, parse_gpu_ids, parse_size
+from gpuvalet.views.terminal import say
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +16,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
   gpu --watch                      keep it up to date
   gpu --user $USER --gpu-ids 0,1   my processes on two GPUs
   gpu --json                       for scripts
+  gpu --host a --host b            several machines, over SSH
+  gpu --all-hosts --free 24G       where is a free 24 GB card?
   ssh box nvidia-smi | gpu --from -"""
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_const", const="json", dest="format", help="print JSON")
@@ -26,56 +27,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--from", dest="file", metavar="FILE", help="show saved nvidia-smi output (- is stdin)")
     source.add_argument(
-        "--watch", nargs="?", const=2.0, type=checked(_seconds), metavar="S", help="repeat every S seconds (2)"
+        "--watch", nargs="?", const=2.0, type=checked(seconds_from), metavar="S", help="repeat every S seconds (2)"
     )
     parser.add_argument("--user", metavar="U", help="only this user's processes")
     parser.add_argument("--gpu-ids", type=checked(parse_gpu_ids), default=(), metavar="0,1", help="only these GPUs")
     parser.add_argument("-a", "--all", action="store_true", help="list every process, however many")
+    add_host_options(parser)
     parser.add_argument(
-        "--timeout", type=checked(_seconds), default=TIMEOUT_S, metavar="S", help="wait longer for a slow driver"
+        "--free",
+        nargs="?",
+        const=0,
+        type=checked(parse_size),
+        metavar="SIZE",
+        help="only free cards, of this size or more; exit 1 if none",
+    )
+    parser.add_argument(
+        "--timeout", type=checked(seconds_from), metavar="S", help="wait longer for a slow driver or host"
     )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.hosts or args.all_hosts or args.free is not None:
+        from gpuvalet.cli import fleet_status
+
+        return fleet_status.run(args)
     if args.file is not None:
         return _show_file(args)
-    home = Home()
-    sampler = Sampler(home.simulation, ["fan_and_codecs"] if args.format == "gpustat" else [], args.timeout)
-    try:
-        return _show_machine(args, home, sampler)
-    finally:
-        sampler.close()
-
-
-def _show_machine(args: argparse.Namespace, home: Home, sampler: Sampler) -> int:
-    sampler.ask()  # first of all, so that the imports below overlap with the driver's work
-
-    from gpuvalet.cli.views.display import Display
-    from gpuvalet.daemon.overview import read_overview
-
-    with Display(args.format, watching=args.watch is not None, fold=not args.all) as display:
-        is_first = True
-        while True:
-            began = time.monotonic()
-            overview = read_overview(home, with_notices=args.format in (None, "text") and args.watch is None)
-            for notice in overview.notices:
-                say(notice)
-            snapshot = sampler.wait()
-            problem = snapshot.failure
-            if problem and (args.watch is None or (is_first and problem.code != "driver_timeout")):
-                raise Failure(problem.text, problem.advice)
-            display.show(snapshot, overview, args.gpu_ids, args.user)
-            if args.watch is None:
-                return 0
-            time.sleep(max(began + args.watch - time.monotonic(), 0))
-            is_first = False
-            sampler.ask()
+    return status_here.show(args.format, args.gpu_ids, args.user, not args.all, args.watch, args.timeout)
 
 
 def _show_file(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.views.display import Display
     from gpuvalet.model.overview import Overview
     from gpuvalet.probe.saved.reader import read_saved
+    from gpuvalet.views.display import Display
 
     if args.user is not None:
         raise BadInput("--user cannot go with --from: nvidia-smi does not say who owns a process.")
@@ -87,7 +71,7 @@ def _show_file(args: argparse.Namespace) -> int:
     return 0
 
 
-def _seconds(text: str) -> float:
+def seconds_from(text: str) -> float:
     seconds = parse_duration(f"{text}s" if text[-1:].isdigit() and ":" not in text else text)
     if not 0.05 <= seconds <= 86400:
         raise BadInput(f"{text!r} is out of range.", "Give between 0.05 seconds and a day.")

@@ -4,9 +4,9 @@ import argparse
 import os
 
 from gpuvalet.cli.arguments import checked, whole_number
-from gpuvalet.cli.job_options import add_job_options, check_containers, command_of, job_fields
-from gpuvalet.cli.terminal import say, write, write_json
+from gpuvalet.cli.job_options import add_job_options, check_containers, job_fields, runnable, words_of
 from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.views.terminal import say, write, write_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,13 +16,17 @@ if TYPE_CHECKING:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "gpu submit [OPTIONS] -- CMD..."
     parser.description = (
-        "Queue a command and print its job's id. It runs in this folder and environment, also after you log out."
+        "Queue a command, script or notebook, and print its job's id. "
+        "It runs in this folder and environment, also after you log out."
     )
     parser.epilog = """examples:
   gpu submit --time 2h -- python train.py
+  gpu submit train.py --epochs 5
+  gpu submit --mem 4G week3.ipynb
   gpu submit --after 12 -- python eval.py
   gpu submit --mem 6G --each lr=1e-3,1e-4 --each seed=1..5 -- \\
       python train.py --lr {lr} --seed {seed}
+  gpu submit --on slurm --gpus 4 --time 2d -- ./train.sh
   gpu submit --from-file commands.txt"""
     add_job_options(parser)
     parser.add_argument(
@@ -40,16 +44,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--each", action="append", default=[], metavar="NAME=a,b", help="a job for each value of {NAME}"
     )
     parser.add_argument("--from-file", metavar="F", help="a job for each line of F (- is stdin)")
+    parser.add_argument("--on", type=str.lower, choices=("local", "slurm"), metavar="slurm", help="send it to Slurm")
+    parser.add_argument(
+        "--sbatch", action="append", default=[], metavar="OPTION", help="pass this on, as in --sbatch=--qos=long"
+    )
     parser.add_argument("--json", action="store_true", help="print the ids as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import ask
+    from gpuvalet.client.connection import ask
     from gpuvalet.daemon.wire import portable
     from gpuvalet.probe.own_environment import own_environment
     from gpuvalet.settings.home import Home
 
-    jobs = _jobs(args)
+    after = [target for targets in args.after for target in targets.replace(",", " ").split()]
+    if args.on == "slurm":
+        from gpuvalet.cli import to_slurm
+
+        if accepted := to_slurm.submit(args, _jobs(args), after):
+            report_accepted(accepted, as_json=args.json)
+        return 0
+    if args.sbatch:
+        raise BadInput("--sbatch goes with --on slurm.")
+    if after:
+        _refuse_if_in_slurm(after)
+    may_come = bool(args.after or args.at or args.hold)
+    jobs = [(runnable(words, args.python, may_come=may_come), name) for words, name in _jobs(args)]
     check_containers([command for command, _ in jobs])
     if args.dry_run:
         from gpuvalet.cli.dry_run import show_plan
@@ -64,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
         **job_fields(args),
         "commands": [list(map(portable, command)) for command, _ in jobs],
         "names": [name for _, name in jobs],
-        "after": [target for targets in args.after for target in targets.replace(",", " ").split()],
+        "after": after,
         "at": args.at,
         "hold": args.hold,
         "preemptible": args.preemptible,
@@ -91,16 +111,25 @@ def report_accepted(reply: Record, *, as_json: bool) -> None:
 
 
 def _jobs(args: argparse.Namespace) -> list[tuple[list[str], str | None]]:
-    command = command_of(args)
+    command = words_of(args)
     if command and args.from_file is not None:
         raise BadInput("--from-file takes the commands from the file.", "Leave out the one after --.")
     if not command and args.from_file is None:
         raise BadInput("there is no command to submit.", "Put it after --, as in `gpu submit -- python train.py`.")
     if command and not args.each:
         return [(command, args.name)]
-    from gpuvalet.cli.sweeps import commands_in, expand
+    from gpuvalet.client.sweeps import commands_in, expand
 
     return expand([command] if command else commands_in(args.from_file), args.name, args.each)
+
+
+def _refuse_if_in_slurm(after: list[str]) -> None:
+    from gpuvalet.client.slurm import split
+    from gpuvalet.settings.home import Home
+
+    if away := split(Home(), after)[0]:
+        first = away.ids[0]
+        raise BadInput(f"job {first} is in Slurm, so no job here can follow it.", f"Use `gpu wait {first} && ...`.")
 
 
 def _warn_if_missing(name: str) -> None:
@@ -114,6 +143,6 @@ def _warn_if_missing(name: str) -> None:
 
 
 def _moment(text: str) -> float:
-    from gpuvalet.cli.moments import parse_moment
+    from gpuvalet.client.moments import parse_moment
 
     return parse_moment(text)

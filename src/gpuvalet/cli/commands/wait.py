@@ -1,7 +1,15 @@
+from __future__ import annotations
+
 import argparse
 
 from gpuvalet.cli.job_options import add_targets_or_all, selection
-from gpuvalet.cli.terminal import say
+from gpuvalet.views.terminal import say
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.records import Record
+
+_MOST_TOLD = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,14 +21,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.daemon.client import follow
+    from gpuvalet.client.connection import follow
+    from gpuvalet.client.slurm import split
     from gpuvalet.settings.home import Home
 
-    request = {"op": "wait", **selection(args)}
-    for reply in follow(Home(), request):
+    home, request = Home(), {"op": "wait", **selection(args)}
+    away, request["targets"] = split(home, args.targets, every=args.all)
+    away = away.unfinished() if away and args.all else away
+    if away and (args.all or request["targets"]):
+        away.refresh()  # so that a cluster which cannot be reached is told now, and not after hours
+    reply: Record = {"jobs": 0, "failures": 0, "failed": []}
+    for reply in follow(home, request) if args.all or request["targets"] else ():
         if "ids" in reply:
             request.update(targets=[str(job_id) for job_id in reply["ids"]], all=False)
-    for job in reply["failed"]:
+    if away:
+        reply = {key: reply[key] + value for key, value in away.wait().items()}
+    reply["failed"].sort(key=lambda job: job["id"])
+    for job in reply["failed"][:_MOST_TOLD]:
         reason = job["reason"] or job["state"]
         say(
             f"job {job['id']} {reason}"

@@ -1,26 +1,51 @@
 import argparse
+import os
 import sys
 
-from gpuvalet.cli.arguments import whole_number
-from gpuvalet.cli.terminal import say, write
-from gpuvalet.model.errors import Failure
+from gpuvalet.cli.arguments import checked, whole_number
+from gpuvalet.cli.host_options import add_host_options
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.units import format_exact_duration, plural
+from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import say, write
 
 PORT = 8742
+_OPTIONS = {None: ("port", "bind", "url", "user"), "login": ("port", "url", "trust"), "logout": ()}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Serve metrics for Prometheus at /metrics, until Ctrl-C. It starts no daemon."
-    parser.epilog = f"""examples:
-  gpu web                   http://127.0.0.1:{PORT}/metrics
-  gpu web --port 0          on any free port; it prints the URL
-  gpu web --bind 0.0.0.0    for a Prometheus on another machine"""
-    parser.add_argument(
-        "--port", type=whole_number(0, 65535), default=PORT, metavar="N", help=f"the port ({PORT}); 0 picks one"
+    parser.description = (
+        "Serve the dashboard, its JSON API and /metrics for Prometheus, until Ctrl-C. It starts no daemon. "
+        "The page is read-only until you open the link that `gpu web login` prints."
     )
-    parser.add_argument("--bind", default="127.0.0.1", metavar="ADDR", help="the address to listen on (127.0.0.1)")
+    parser.epilog = f"""examples:
+  gpu web                   http://127.0.0.1:{PORT}/
+  gpu web login             a one-time link that signs you in
+  gpu web --all-hosts       with the other machines too
+  gpu web --port 0          on any free port; it prints the URL
+  gpu web --bind 0.0.0.0    for a Prometheus on another machine
+  gpu web --url https://lab.example.org/gpu/    behind a reverse proxy"""
+    parser.add_argument("action", nargs="?", choices=("login", "logout"), help="leave out to serve")
+    parser.add_argument("--port", type=whole_number(0, 65535), metavar="N", help=f"the port ({PORT}); 0 picks one")
+    parser.add_argument("--bind", metavar="ADDR", help="the address to listen on (127.0.0.1)")
+    parser.add_argument("--url", type=checked(_url), help="the address that browsers use, if it is another")
+    parser.add_argument("--user", metavar="U", help="for root: the user to serve as (nobody)")
+    parser.add_argument("--trust", metavar="U", help="with login: accept a server that this user runs")
+    add_host_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    for name in ("port", "bind", "url", "user", "trust"):
+        if getattr(args, name) is not None and name not in _OPTIONS[args.action]:
+            raise BadInput(f"--{name} does not go with `{f'gpu web {args.action}' if args.action else 'gpu web'}`.")
+    if args.action and (args.hosts or args.all_hosts):
+        raise BadInput(f"--host and --all-hosts do not go with `gpu web {args.action}`.")
+    args.port = PORT if args.port is None else args.port
+    {None: _serve, "login": _login, "logout": _logout}[args.action](args)
+    return 0
+
+
+def _serve(args: argparse.Namespace) -> None:
     try:
         from gpuvalet.web import server
     except (ImportError, SyntaxError) as error:  # root's copy may run on an older Python than its libraries came for
@@ -28,9 +53,47 @@ def run(args: argparse.Namespace) -> int:
             f"the web server's libraries do not load: {error}.",
             f"Install gpuvalet with Python {sys.version_info.major}.{sys.version_info.minor}, which runs this copy.",
         ) from None
+    from gpuvalet.client.fleet import hosts_of
+    from gpuvalet.web import rights
+    from gpuvalet.web.hosts import Site
 
-    with server.listen(args.bind, args.port) as listener:
-        if server.is_public(listener):
-            say("whoever can reach this port can read the metrics; there is no password.")
-        server.serve(listener, args.bind, lambda: write(f"{server.url_of(listener)}\n"))
-    return 0
+    account, bind = rights.account_to_become(Home(), args.user), "127.0.0.1" if args.bind is None else args.bind
+    hosts = hosts_of(Home(), args.hosts, args.all_hosts)
+    if hosts and account and not args.user:
+        raise BadInput(
+            f"the page is served as {account.pw_name}, who has no SSH keys.", "Name an account that has, with --user."
+        )
+    with server.listen(bind, args.port) as listener:
+        site, why_no_page = Site(bind, server.is_public(listener), args.url), None
+        if account and not rights.become(account):
+            why_no_page = (
+                f"only /metrics is served: the page is not served as root, and {account.pw_name} cannot read this "
+                "copy of gpuvalet. Run the one that `gpu daemon install` made."
+            )
+            say(why_no_page)
+        elif os.geteuid() == 0:
+            say("serving as root, since this is root's personal queue, which no other user can reach.")
+        if site.is_public:
+            say("whoever can reach this port sees what `privacy` allows a stranger, and nothing is encrypted.")
+        server.serve(listener, site, lambda: write(f"{server.url_of(listener)}\n"), why_no_page, hosts)
+
+
+def _login(args: argparse.Namespace) -> None:
+    from gpuvalet.web.login import link_for
+
+    link, grant = link_for(Home(), args.port, args.url, args.trust)
+    write(f"{link}\n")
+    say(f"it signs in as {grant['user']} whoever opens it first, within {format_exact_duration(grant['valid_s'])}.")
+
+
+def _logout(_: argparse.Namespace) -> None:
+    from gpuvalet.client.connection import ask_if_up
+
+    reply = ask_if_up(Home(), {"op": "web_logout"})
+    say(f"signed out of {plural(reply['ended'], 'browser')}" if reply and reply["ended"] else "you were not signed in")
+
+
+def _url(text: str) -> str:
+    from gpuvalet.web.hosts import parse_url
+
+    return parse_url(text)

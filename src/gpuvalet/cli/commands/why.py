@@ -1,16 +1,18 @@
 from __future__ import annotations
 
 import argparse
+import os
+import shlex
 
 from gpuvalet.cli.arguments import checked, whole_number
-from gpuvalet.cli.terminal import Screen, write, write_json
-from gpuvalet.model.errors import BadInput
+from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.units import parse_duration
 from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import Screen, write, write_json
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuvalet.cli.views.findings import Answer
+    from gpuvalet.views.findings import Answer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gpuvalet.cli.views import findings
+    from gpuvalet.views import findings
 
     answer = _answer(Home(), args)
     if args.json:
@@ -45,35 +47,23 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _answer(home: Home, args: argparse.Namespace) -> Answer:
-    from gpuvalet.cli import why_failed, why_running
+    from gpuvalet.client import why_failed, why_running
+    from gpuvalet.client.why_job import explain_job
 
     if args.log is not None:
         if args.for_s:
             raise BadInput("--for watches a process, and --log reads a file.", "Give only one of them.")
         return why_failed.explain_log(home, args.log)
-    return why_running.explain(home, None, args.pid, args.for_s) if args.job is None else _of_job(home, args)
-
-
-def _of_job(home: Home, args: argparse.Namespace) -> Answer:
-    from gpuvalet.cli import why_failed, why_running
-    from gpuvalet.cli.views.findings import Answer
-    from gpuvalet.daemon.client import ask
-    from gpuvalet.model.finding import Finding
-    from gpuvalet.model.records import job_from
-
-    reply = ask(home, {"op": "why_job", "targets": [args.job]})
-    job = job_from(reply["job"])
-    if waits := reply["waits"]:
-        answer = Answer([Finding(waits["code"], waits["evidence"], waits["advice"], job=job.id)])
-    elif not job.finished:
-        answer = why_running.explain(home, job, None, args.for_s)
-        if not answer.processes:  # it has ended meanwhile
-            job = job_from(ask(home, {"op": "why_job", "targets": [str(job.id)]})["job"])
-    if job.finished:
-        answer = why_failed.explain_job(home, job)
-    if reply["among"] > 1:
-        answer.notes.append(f"{args.job} names {reply['among']} jobs; this is job {job.id}.")
-    return answer
+    if args.job is None:
+        return why_running.explain(home, None, args.pid, args.for_s)
+    try:
+        return explain_job(home, args.job, args.for_s)
+    except Failure as failure:
+        is_process = args.job.isdecimal() and os.path.isdir(f"/proc/{args.job}")
+        if not failure.cause.startswith("there is no job") or not (is_process or os.path.isfile(args.job)):
+            raise
+        meant = "the process, write `gpu why --pid" if is_process else "the file, write `gpu why --log"
+        raise Failure(failure.cause, f"For {meant} {shlex.quote(args.job)}`.", failure.exit_code) from None
 
 
 def _window(text: str) -> float:

@@ -3,18 +3,19 @@
 import os
 from dataclasses import replace
 
+from gpuvalet.daemon.jobs.scheduler import started_job
 from gpuvalet.daemon.requests import intake
 from gpuvalet.daemon.requests.call import Call
-from gpuvalet.daemon.scheduler import started_job
 from gpuvalet.daemon.server import Replies
+from gpuvalet.model import job_text
 from gpuvalet.model.errors import Failure
 from gpuvalet.model.job import ADOPTED, Job
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.records import to_record
 from gpuvalet.model.units import format_exact_duration
-from gpuvalet.policy.actions import Start
-from gpuvalet.policy.adoption import grants_for
+from gpuvalet.policy.scheduling.actions import Start
+from gpuvalet.policy.scheduling.adoption import grants_for
 from gpuvalet.probe import procfs
 from gpuvalet.probe.identity import identify_own, identity_of, living
 from gpuvalet.runtime import tree
@@ -55,9 +56,9 @@ def adopt(call: Call) -> Replies:
 
     # From the sample and not from /proc, where reading a command line can block.
     seen = [each.argv for gpu in snapshot.gpus for each in gpu.processes or () if each.pid == process.pid]
-    command, summary = intake.shown((seen[0] if seen else call.words("command", 100_000)) or ["?"])
+    command, summary = job_text.shown((seen[0] if seen else call.words("command", 100_000)) or ["?"])
     job_id = jobs.next_id(ledger.database)
-    name = intake.checked_name(call.message.get("name"))
+    name = job_text.checked_name(call.message.get("name"))
     job = Job(job_id, job_id, owner.user, uid, command, request, now, ADOPTED, summary, name, token, leader=process)
     job = started_job(Start(job, grants), now)
     ledger.accept([job], [None], None, call.caller.uid)

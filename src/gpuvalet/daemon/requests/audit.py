@@ -31,8 +31,11 @@ def list_events(call: Call) -> Replies:
         target=call.text("target", 256),
     )
     room = call.whole("most", 1, 1 << 53) or 1 << 53
+    veil = call.daemon.accounts.veil_for(call.caller.uid, call.daemon.config)
     yield {"begins": True}
     for entries in audit.newest_first(call.daemon.ledger.database, search):
+        if veil and (wanted := search.target):  # before they are counted, or `has_earlier` would tell what is hidden
+            entries = [each for each in entries if wanted.lower() in veil.reply(_record(call, each))["target"].lower()]
         yield {"events": [_record(call, entry) for entry in entries[:room]]} if entries else AGAIN
         if (room := room - len(entries)) < 0:
             return {"has_earlier": True}

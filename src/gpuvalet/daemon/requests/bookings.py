@@ -10,7 +10,7 @@ from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import Booking
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.records import Record, to_record
-from gpuvalet.policy.booking import intruders, place_booking
+from gpuvalet.policy.scheduling.booking import intruders, place_booking
 from gpuvalet.store import bookings
 
 MAX_BOOKINGS_A_USER = 50

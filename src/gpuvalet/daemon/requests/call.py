@@ -11,6 +11,7 @@ from gpuvalet.daemon.core import Daemon
 from gpuvalet.daemon.server import Peer
 from gpuvalet.model.errors import BadInput
 from gpuvalet.model.job import Job
+from gpuvalet.model.job_text import storable
 from gpuvalet.model.process_id import ProcessId
 from gpuvalet.model.records import Record
 
@@ -29,6 +30,13 @@ class Call:
     @property
     def is_admin(self) -> bool:
         return self.caller.is_admin(self.daemon.config)
+
+    @property
+    def config_error(self) -> str | None:
+        """Why the configuration is not in force. That may quote a line of a file that only root can read."""
+        if not (problem := self.daemon.config_problem):
+            return None
+        return str(problem) if self.is_admin else "it has a mistake, which `gpu daemon status` shows to an admin."
 
     def get(self, key: str, default: _Kind) -> _Kind:
         value = self.message.get(key)
@@ -73,10 +81,6 @@ def exact_words(key: str, value: object, most: int) -> list[str]:
     except (TypeError, UnicodeEncodeError):
         raise _malformed(key) from None
     return value
-
-
-def storable(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def _malformed(key: str) -> BadInput:

@@ -4,7 +4,11 @@ import os
 
 from gpuvalet import __version__
 from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.wire import MAX_JOBS_A_SUBMISSION
 from gpuvalet.model.records import Record
+from gpuvalet.store import jobs
+
+_LONGEST_LEAP = 100_000
 
 
 def ping(call: Call) -> Record:
@@ -17,13 +21,24 @@ def ping(call: Call) -> Record:
         "queued": len(daemon.ledger.queued),
         "paused": daemon.ledger.paused,
         "services_away": daemon.steward.away,
-        "config_error": daemon.config_problem and str(daemon.config_problem),
+        "config_error": call.config_error,
     }
 
 
 def stay(call: Call) -> Record:
     call.daemon.stays = True
     return ping(call)
+
+
+def take_ids(call: Call) -> Record:
+    """For jobs that the caller sends elsewhere. `above` is their highest so far, in case the database is newer."""
+    ledger, count = call.daemon.ledger, call.whole("count", 1, MAX_JOBS_A_SUBMISSION) or 1
+    free = jobs.next_id(ledger.database)
+    first = max(free, min(call.whole("above", 0, 1 << 62) or 0, free + _LONGEST_LEAP) + 1)
+    if not call.is_admin:
+        call.daemon.accounts.rations.take_ids(call.caller.uid, first + count - free)
+    ledger.skip_ids_up_to(first + count - 1)
+    return {"first": first}
 
 
 def stop(call: Call) -> Record:

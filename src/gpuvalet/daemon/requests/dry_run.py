@@ -8,9 +8,9 @@ from gpuvalet.daemon.server import Replies
 from gpuvalet.model.job import Job
 from gpuvalet.model.records import Record, to_record
 from gpuvalet.model.service import UP
-from gpuvalet.policy import waiting
-from gpuvalet.policy.actions import Displace, Refuse, Start, Wait
-from gpuvalet.policy.alternatives import actions_for
+from gpuvalet.policy.scheduling import waiting
+from gpuvalet.policy.scheduling.actions import Displace, Refuse, Start, Wait
+from gpuvalet.policy.scheduling.alternatives import actions_for
 from gpuvalet.store import jobs
 
 

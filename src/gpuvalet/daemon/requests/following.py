@@ -17,7 +17,7 @@ def wait(call: Call) -> Replies:
     ids, left = [job.id for job in found], {job.id for job in found if not job.finished}
     failed = [job for job in found if job.finished and job.state != DONE]
     del found
-    with ledger.listening() as changes:
+    with call.daemon.accounts.rations.following(call.caller.uid, len(ids)), ledger.listening() as changes:
         yield {"ids": ids}  # so that the client can ask for the same jobs again after a restart
         while left:
             if not changes:
@@ -44,7 +44,7 @@ def logs(call: Call) -> Replies:
     """Each log goes as an open descriptor, so its file stays closed to everyone."""
     ledger, following = call.daemon.ledger, call.get("follow", False)
     left = {job.id: False for job in call.jobs}  # whether its log has been sent
-    with ledger.listening() as changes:
+    with call.daemon.accounts.rations.following(call.caller.uid, len(left)), ledger.listening() as changes:
         changes.extend(call.jobs)
         yield {"ids": list(left)}
         while changes or (following and left):

@@ -3,25 +3,26 @@
 from collections.abc import Generator
 from dataclasses import replace
 
+from gpuvalet.daemon.jobs.spawning import cgroup_name
 from gpuvalet.daemon.ledger import Change
 from gpuvalet.daemon.requests import intake
 from gpuvalet.daemon.requests.call import Call
 from gpuvalet.daemon.server import Replies
-from gpuvalet.daemon.spawning import cgroup_name
+from gpuvalet.model import job_text
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import FOREGROUND, QUEUED, RUNNING, Job
 from gpuvalet.model.records import Record, to_record
-from gpuvalet.policy import outcome, waiting
+from gpuvalet.policy.scheduling import outcome, waiting
 from gpuvalet.probe import procfs
 from gpuvalet.probe.identity import identity_of, living
 from gpuvalet.runtime import confine, run_file
 from gpuvalet.store import jobs
 
 
-def run(call: Call) -> Replies:
+def run(call: Call, *, is_claim: bool = False) -> Replies:
     daemon, ledger = call.daemon, call.daemon.ledger
     known = jobs.ids_for_token(ledger.database, call.caller.uid, intake.token_of(call))
-    job_id, notes = (known[0], []) if known else (yield from _accept(call))
+    job_id, notes = (known[0], []) if known else (yield from _accept(call, is_claim))
     told = None
     try:
         while job := ledger.queued.get(job_id):
@@ -49,14 +50,14 @@ def run(call: Call) -> Replies:
     return {"job": to_record(job), "notes": notes, "grace_s": daemon.config.grace_s, "aside": aside}
 
 
-def _accept(call: Call) -> Generator[None, None, tuple[int, list[str]]]:
+def _accept(call: Call, is_claim: bool) -> Generator[None, None, tuple[int, list[str]]]:
     daemon, ledger, caller = call.daemon, call.daemon.ledger, call.caller
     if call.peer.process is None or procfs.uid(call.peer.process.pid) != caller.uid:
         raise Failure("the daemon cannot see this process.", "Run it on the machine itself, not in a container.")
     argv = call.words("command", 100_000)
     if not argv:
         raise BadInput("the command is empty.")
-    request, name = intake.request_of(call), intake.checked_name(call.message.get("name"))
+    request, name = intake.request_of(call), job_text.checked_name(call.message.get("name"))
     marker = call.get("marker", "")
     inside = next((job for job in ledger.running.values() if job.uid == caller.uid and job.marker == marker), None)
     yield from intake.admit(call, intake.within_limits(call, caller, request, 1)[0], inside, fresh=True)
@@ -64,7 +65,7 @@ def _accept(call: Call) -> Generator[None, None, tuple[int, list[str]]]:
         return known[0], []
     request, notes = intake.within_limits(call, caller, request, 1)
     job_id, now = jobs.next_id(ledger.database), daemon.clock()
-    command, summary = intake.shown(argv)
+    command, summary = job_text.shown(argv)
     job = Job(
         id=job_id,
         group=job_id,
@@ -81,6 +82,7 @@ def _accept(call: Call) -> Generator[None, None, tuple[int, list[str]]]:
         inside=inside.id if inside else None,
         state=QUEUED,
         keeper=call.peer.process,
+        leader=call.peer.process if is_claim else None,
     )
     ledger.accept([job], [None], None, caller.uid)
     return job_id, notes
@@ -101,9 +103,14 @@ def started(call: Call) -> Record:
         shortfall = confined.shortfall
         daemon.ledger.commit([Change(replace(job, leader=identity_of(child), cgroups=confined.folders))])
         daemon.supervisor.look_at(job.id)
+    return {"fd": opened_run_file(call, job), "shortfall": shortfall}
+
+
+def opened_run_file(call: Call, job: Job) -> int:
+    daemon = call.daemon
     try:
         daemon.files.make_folders()
-        return {"fd": run_file.open_for_keeper(daemon.files.run_file(job), job.uid), "shortfall": shortfall}
+        return run_file.open_for_keeper(daemon.files.run_file(job), job.uid)
     except OSError as error:
         raise Failure(f"cannot keep a record of the job in {daemon.home.runs}: {error.strerror}.") from None
 

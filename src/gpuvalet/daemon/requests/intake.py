@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
+import json
+import math
 import re
-import shlex
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from dataclasses import replace
 
 from gpuvalet.daemon.accounts import Account
-from gpuvalet.daemon.requests.call import Call, storable
-from gpuvalet.daemon.requests.targets import could_be_an_id, resolve
-from gpuvalet.model.commands import summarize
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.requests.targets import resolve
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import DONE, PRIORITIES, Job, Request
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.records import Record
-from gpuvalet.model.secrets import mask
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.model.units import MAX_GPUS, format_exact_duration, parse_gpu_ids
-from gpuvalet.policy.admission import never_fits
-from gpuvalet.policy.barring import barred
-from gpuvalet.policy.board import Board
-from gpuvalet.policy.limits import over_limit
+from gpuvalet.policy.scheduling.admission import never_fits
+from gpuvalet.policy.scheduling.board import Board
+from gpuvalet.policy.scheduling.limits import longer_advice, over_limit
+from gpuvalet.policy.services.barring import barred
 
 MAX_TIME = 4e9  # seconds, as a length and as a moment
-MAX_NAME_CHARS = 200
-_SHOWN_CHARS = 1000
+_MOST_WITHIN_BYTES = 8192
 
 
 def refusal(reason: Reason) -> Failure:
@@ -53,7 +51,7 @@ def request_of(call: Call) -> Request:
     if any(memory) and not gpus:
         raise BadInput("--mem is GPU memory, and --gpus 0 asks for no GPU.", "For the host's memory, use --ram.")
     if not any(memory) and gpus and not call.get("whole", False):
-        memory = config.default_memory
+        memory = config.tiers.batch_memory if any(config.tiers.batch_memory) else config.default_memory
     priority = call.get("priority", config.default_priority)
     if priority not in PRIORITIES:
         raise BadInput(f"the priority must be one of {', '.join(PRIORITIES)}.")
@@ -62,13 +60,21 @@ def request_of(call: Call) -> Request:
         gpu_ids=gpu_ids,
         memory_mib=memory[0],
         memory_pct=None if memory[0] else memory[1],
-        cpus=call.number("cpus", 0.01, 1e6),
+        cpus=call.number("cpus", 0.01, 1e6) or config.tiers.batch_cpus,
         ram_mib=call.whole("ram_mib", 1, 1 << 30),
         time_s=call.number("time_s", 0.001, MAX_TIME),
         priority=priority,
         wait=call.get("wait", True),
         cpu_fallback=call.get("cpu_fallback", False),
+        within=_within(call),
     )
+
+
+def _within(call: Call) -> tuple[str, ...] | None:
+    names = tuple(name[:80] for name in call.words("within", MAX_GPUS))
+    if len(json.dumps(names)) > _MOST_WITHIN_BYTES:  # it is stored with every job
+        raise BadInput("CUDA_VISIBLE_DEVICES is too long to be a list of GPUs.")
+    return None if call.message.get("within") is None else names
 
 
 def with_conditions(call: Call, request: Request) -> Generator[Record, None, Request]:
@@ -87,11 +93,17 @@ def with_conditions(call: Call, request: Request) -> Generator[Record, None, Req
 
 def within_limits(call: Call, owner: Account, request: Request, more_queued: int) -> tuple[Request, list[str]]:
     """The request as it will be run, and what its owner should know of that."""
-    limits = owner.limits(call.daemon.config)
+    limits, tiers = owner.limits(call.daemon.config), call.daemon.config.tiers
     if call.message.get("priority") is None and limits.priority:  # a default must not put anyone over their limit
         request = replace(request, priority=min(request.priority, limits.priority, key=PRIORITIES.index))
-    if reason := over_limit(request, limits, call.daemon.ledger.queued_by[owner.uid] * bool(more_queued) + more_queued):
+    queued_after = call.daemon.ledger.queued_by[owner.uid] * bool(more_queued) + more_queued
+    if reason := over_limit(request, limits, queued_after, longer_advice(call.daemon.config)):
         raise refusal(reason)
+    if request.time_s is None and tiers.batch_time_s and tiers.batch_time_s < (limits.time_s or math.inf):
+        most = f", up to {format_exact_duration(limits.time_s)}" if limits.time_s else ""
+        return replace(request, time_s=tiers.batch_time_s), [
+            f"it will be stopped after {format_exact_duration(tiers.batch_time_s)}; --time asks for more{most}"
+        ]
     if request.time_s is None and limits.time_s is not None:
         return replace(request, time_s=limits.time_s), [
             f"your time limit here is {format_exact_duration(limits.time_s)} a job"
@@ -125,22 +137,3 @@ def admit(call: Call, request: Request, inside: Job | None = None, *, fresh: boo
             daemon.files.how_to_make_room(),
         )
     return snapshot
-
-
-def checked_name(name: object) -> str | None:
-    if name is not None and (not isinstance(name, str) or len(name) > MAX_NAME_CHARS):
-        raise BadInput(f"a name is text of {MAX_NAME_CHARS} characters at most.")
-    if name and could_be_an_id(name):
-        raise BadInput(f"the name {name!r} would read as a job's id.", "Put a word in it.")
-    return storable(name) if name else None
-
-
-def shown(argv: Sequence[str]) -> tuple[str, str]:
-    """A command in full and in short, fit to be stored and shown to others."""
-    words, room = [], 2 * _SHOWN_CHARS
-    for word in argv:
-        words.append(storable(word[:room]))
-        if (room := room - len(word) - 1) <= 0:
-            break
-    masked = mask(words)
-    return shlex.join(masked)[:_SHOWN_CHARS], (summarize(masked) or "")[:_SHOWN_CHARS]

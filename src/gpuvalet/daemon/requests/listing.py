@@ -30,6 +30,10 @@ COLUMNS = (
 
 
 def overview(call: Call) -> Record:
+    return to_record(overview_for(call))
+
+
+def overview_for(call: Call) -> Overview:
     daemon, ledger, now = call.daemon, call.daemon.ledger, call.daemon.clock()
     kept = daemon.scheduler.kept if daemon.scheduler.kept and daemon.scheduler.kept.job.id in ledger.queued else None
     held = [grant for job in ledger.running.values() for grant in job.grants]
@@ -41,22 +45,31 @@ def overview(call: Call) -> Record:
         )
         for job in ledger.running.values()
     ]
-    return to_record(
-        Overview(
-            running=tuple(running),
-            waiting=len(ledger.queued),
-            waiting_since=min((lane.first.ready or now for lane in ledger.queue.lanes()), default=None),
-            kept=tuple(grant for grant in kept.grants if not any(map(grant.is_on, held))) if kept else (),
-            kept_for=kept.job.id if kept else None,
-            bookings=tuple(booking for booking in ledger.bookings if booking.start <= now),
-            excluded=daemon.config.excluded_gpus,
-            paused=ledger.paused,
-            services=tuple(map(public, ledger.services.values())),
-            steward=daemon.observer.steward,
-            privacy="none" if call.is_admin else daemon.config.privacy,
-            idle=daemon.reclaimer.idle_times(),
-            notices=daemon.notifier.take_unread(call.caller.uid) if call.get("notices", False) else (),
-        )
+    return Overview(
+        running=tuple(running),
+        waiting=len(ledger.queued),
+        waiting_since=min((lane.first.ready or now for lane in ledger.queue.lanes()), default=None),
+        kept=tuple(grant for grant in kept.grants if not any(map(grant.is_on, held))) if kept else (),
+        kept_for=kept.job.id if kept else None,
+        bookings=tuple(booking for booking in ledger.bookings if booking.start <= now),
+        excluded=daemon.config.excluded_gpus,
+        paused=ledger.paused,
+        services=tuple(map(public, ledger.services.values())),
+        steward=daemon.observer.steward,
+        privacy="none" if call.is_admin else daemon.config.privacy,
+        idle=daemon.reclaimer.idle_times(),
+        notebooks=_notebooks(call),
+        notices=daemon.notifier.take_unread(call.caller.uid) if call.get("notices", False) else (),
+    )
+
+
+def _notebooks(call: Call) -> tuple[tuple[int, int, str], ...]:
+    snapshot, sees_all = call.daemon.observer.snapshot, call.is_admin or call.daemon.config.privacy == "none"
+    return tuple(
+        (*process.lineage[0], process.notebook if sees_all or process.uid == call.caller.uid else HIDDEN)
+        for device in (snapshot.devices if snapshot else ())
+        for process in device.processes or ()
+        if process.notebook and process.lineage
     )
 
 

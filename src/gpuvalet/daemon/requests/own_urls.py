@@ -3,7 +3,7 @@
 import os
 from collections.abc import Generator
 
-from gpuvalet.daemon.outbox import Endpoint
+from gpuvalet.daemon.notices.outbox import Endpoint
 from gpuvalet.daemon.requests.call import Call
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.event import Event

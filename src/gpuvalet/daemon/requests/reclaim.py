@@ -20,11 +20,11 @@ from gpuvalet.probe.identity import identity_of, living
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuvalet.daemon.survey import Pauses
-    from gpuvalet.daemon.taking import Order
+    from gpuvalet.daemon.reclaiming.survey import Pauses
+    from gpuvalet.daemon.reclaiming.taking import Order
     from gpuvalet.model.holder import Stray
-    from gpuvalet.policy.eligibility import Scene
-    from gpuvalet.policy.idleness import Watch
+    from gpuvalet.policy.reclaiming.eligibility import Scene
+    from gpuvalet.policy.reclaiming.idleness import Watch
 
 _MOST_PROCESSES = 4096
 
@@ -35,7 +35,7 @@ def holders(call: Call) -> Replies:
 
 
 def end(call: Call) -> Replies:
-    from gpuvalet.daemon import taking
+    from gpuvalet.daemon.reclaiming import taking
 
     daemon, order = call.daemon, _order(call)
     found = yield from _survey(call, order.pids, patient=True)
@@ -133,7 +133,7 @@ def _on_gpus(call: Call) -> dict[int, Process]:
 
 
 def _survey(call: Call, pids: Sequence[int], patient: bool) -> Pauses:
-    from gpuvalet.daemon.survey import scene_of, survey
+    from gpuvalet.daemon.reclaiming.survey import scene_of, survey
 
     daemon, observer, reclaimer = call.daemon, call.daemon.observer, call.daemon.reclaimer
     last_at: float | None = None
@@ -157,7 +157,7 @@ def _survey(call: Call, pids: Sequence[int], patient: bool) -> Pauses:
 
 
 def _order(call: Call) -> Order:
-    from gpuvalet.daemon.taking import Order
+    from gpuvalet.daemon.reclaiming.taking import Order
 
     targets = []
     for target in call.get("targets", list[Any]()):

@@ -11,9 +11,9 @@ from gpuvalet.model.job import Grant
 from gpuvalet.model.records import to_record
 from gpuvalet.model.service import ASIDE, DOZING, FAILED, STARTING, STOPPED, STOPPING, UP, Standing
 from gpuvalet.model.units import listed
-from gpuvalet.policy import stewardship
-from gpuvalet.policy.holdings import is_declared_on
-from gpuvalet.policy.returning import kept_away_by
+from gpuvalet.policy.services import stewardship
+from gpuvalet.policy.services.holdings import is_declared_on
+from gpuvalet.policy.services.returning import kept_away_by
 from gpuvalet.settings.service_table import MAX_SERVICES
 
 
@@ -38,7 +38,7 @@ def list_services(call: Call) -> Replies:
             }
             for name, standing in daemon.ledger.services.items()
         ],
-        "config_error": daemon.config_problem and str(daemon.config_problem),
+        "config_error": call.config_error,
     }
 
 

@@ -11,7 +11,7 @@ from gpuvalet.model.errors import Failure
 from gpuvalet.model.job import CANCELLED, QUEUED, Job
 from gpuvalet.model.reason import Reason
 from gpuvalet.model.records import Record
-from gpuvalet.policy.outcome import CANCELLING
+from gpuvalet.policy.scheduling.outcome import CANCELLING
 
 _MOST_SHOWN = 20
 

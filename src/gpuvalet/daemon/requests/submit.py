@@ -3,26 +3,28 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from gpuvalet.daemon.accounts import Account
-from gpuvalet.daemon.requests import intake
+from gpuvalet.daemon.requests import intake, room
 from gpuvalet.daemon.requests.call import Call, exact_words
 from gpuvalet.daemon.server import AGAIN, Replies
 from gpuvalet.daemon.wire import MAX_JOBS_A_SUBMISSION
+from gpuvalet.model import job_text
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import ADOPTED, QUEUED, Job, Request
-from gpuvalet.model.records import Record
-from gpuvalet.policy import waiting
+from gpuvalet.model.records import Record, to_record
+from gpuvalet.policy.scheduling import waiting
 from gpuvalet.probe import procfs
 from gpuvalet.probe.identity import living
-from gpuvalet.store import jobs
+from gpuvalet.store import crowding, jobs
 
 _MAX_WORDS = 100_000
 _MAX_ENVIRONMENT_CHARS = 1 << 20
-_PREPARED_A_TURN = 500
+_SLICE_S = 0.02  # by time and not by count: masking one command can take a thousand times as long as another
 
 
 def submit(call: Call) -> Replies:
@@ -88,16 +90,19 @@ def _enqueue(
     is_ready = not (is_held or request.after or request.at)
     if not request.wait and (not is_ready or len(commands) > 1):
         raise BadInput("--no-wait is for one job that starts now; not for a sweep, --hold, --after or --at.")
-    prepared = []
+    prepared, pause_at = [], time.monotonic() + _SLICE_S
     for command, name in zip(commands, names, strict=True):
         if not (argv := exact_words("command", command, _MAX_WORDS)):
             raise BadInput("a command is empty.")
-        prepared.append((json.dumps(argv), intake.checked_name(name), *intake.shown(argv)))
-        if len(prepared) % _PREPARED_A_TURN == 0:
+        prepared.append((json.dumps(argv), job_text.checked_name(name), *job_text.shown(argv)))
+        if time.monotonic() >= pause_at:
             yield AGAIN
+            pause_at = time.monotonic() + _SLICE_S
     if is_ready:
         daemon.supervisor.spawner.warm_up()
     yield from intake.admit(call, limited, fresh=not request.wait or request.cpu_fallback)
+    size = sum(crowding.ROW_BYTES + len(f"{argv}{command}{summary}".encode()) for argv, _, command, summary in prepared)
+    yield from room.take(daemon, owner.uid, size + len(json.dumps([launch, to_record(request)])))
 
     # Nothing below pauses before the jobs are accepted, so the ids and the counts still hold.
     if ids := jobs.ids_for_token(ledger.database, owner.uid, token):

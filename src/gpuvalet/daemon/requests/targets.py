@@ -1,13 +1,13 @@
 """Which jobs a person means: `12`, a range `12-20`, a group `g12`, or a name of one of their own."""
 
-import re
 from collections.abc import Generator, Iterator, Sequence
 from typing import TypeVar
 
-from gpuvalet.daemon.requests.call import Call, storable
+from gpuvalet.daemon.requests.call import Call
 from gpuvalet.daemon.server import AGAIN
 from gpuvalet.model.errors import BadInput, Failure
 from gpuvalet.model.job import Job
+from gpuvalet.model.job_text import NUMBERED, could_be_an_id, storable
 from gpuvalet.model.records import Record
 from gpuvalet.store import jobs
 
@@ -15,11 +15,6 @@ MAX_TARGETS = 200_000
 _MAX_SEARCHES = 1000
 _A_TURN = 1000
 _Item = TypeVar("_Item")
-_NUMBERED = re.compile(r"(g?)(\d{1,15})(?:-(\d{1,15}))?", re.ASCII)
-
-
-def could_be_an_id(name: str) -> bool:
-    return bool(_NUMBERED.fullmatch(name))
 
 
 def selected(call: Call) -> Generator[Record, None, list[Job]]:
@@ -65,7 +60,7 @@ def resolve(call: Call, targets: Sequence[str]) -> Generator[Record, None, list[
 
 def _ids_of(call: Call, target: str) -> list[int]:
     database = call.daemon.ledger.database
-    numbered = _NUMBERED.fullmatch(target)
+    numbered = NUMBERED.fullmatch(target)
     if not numbered:
         return jobs.ids_named(database, call.caller.uid, storable(target))
     if numbered[1]:

@@ -1,6 +1,7 @@
 """Usage over time, and erasing one person's part of it."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Generator
@@ -19,6 +20,7 @@ _ZONE = re.compile(r"[A-Za-z][\w+:,/-]{0,63}(\.\d[\w+:,/-]{0,16}){0,4}", re.ASCI
 
 
 def report(call: Call) -> Replies:
+    """With `in_parts`, each GPU goes ahead in a reply of its own: all at once would swell the daemon for good."""
     daemon, user, job = call.daemon, call.text("user", 256), (yield from _named_job(call))
     if user not in (None, call.caller.user) and daemon.config.privacy == "users" and not call.is_admin:
         raise Failure("on this machine only an admin may ask about another user.")
@@ -27,14 +29,19 @@ def report(call: Call) -> Replies:
     order = {"do": "period", "since": since, "until": until, "now": daemon.clock(), "user": user}
     if job:
         order = {"do": "job", "job": job.id, "submitted": job.submitted}
-    zone = call.get("zone", "")
+    zone, in_parts = call.get("zone", ""), call.get("in_parts", False)
+    order["gpus_as_text"] = in_parts
     found = yield from daemon.historian.clerks.ask(call.caller.uid, order, zone if _ZONE.fullmatch(zone) else None)
     if daemon.files.disk_is_full():
         found["notes"].append("The disk is full, so nothing is being recorded.")
     if not job and not daemon.shared and not (daemon.stays and found["gpus"]):
         advice = "this one stays" if daemon.stays else "`gpu daemon start` keeps it running"
         found["notes"].append(f"A personal daemon records only while it runs; {advice}.")
-    return {"report": found}
+    if not in_parts:
+        return {"report": found}
+    for text in found["gpus"]:
+        yield {"part": json.loads(text)}
+    return {"report": {**found, "gpus": []}, "parts": len(found["gpus"])}
 
 
 def samples(call: Call) -> Replies:

@@ -13,9 +13,9 @@ from gpuvalet.model.job import QUEUED, Job
 from gpuvalet.model.records import Record, to_record
 from gpuvalet.model.snapshot import Snapshot
 from gpuvalet.model.units import format_duration, format_memory, listed
-from gpuvalet.policy.alternatives import smaller_requests
-from gpuvalet.policy.board import Board, Room
 from gpuvalet.policy.occupancy import holders
+from gpuvalet.policy.scheduling.alternatives import smaller_requests
+from gpuvalet.policy.scheduling.board import Board, Room
 
 _FRAMES_A_TURN = 50
 _MOST_NAMED = 8

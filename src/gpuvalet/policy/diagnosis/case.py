@@ -12,8 +12,8 @@ from gpuvalet.model.frame import Card, Frame, Use
 from gpuvalet.model.job import Job
 from gpuvalet.model.run_facts import Effort, Surroundings
 from gpuvalet.model.snapshot import Gpu, Process, Snapshot
-from gpuvalet.policy.holdings import key_of
 from gpuvalet.policy.occupancy import has_desktop, holders
+from gpuvalet.policy.services.holdings import key_of
 
 START_UP_S = 60.0  # imports, compilation and the first allocations look like faults
 RECENT_S = 180.0  # of history, for what a run is doing now

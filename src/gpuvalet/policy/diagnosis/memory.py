@@ -8,8 +8,9 @@ from gpuvalet.model.snapshot import Gpu, Process
 from gpuvalet.model.units import format_duration, format_memory, listed
 from gpuvalet.policy.diagnosis import series
 from gpuvalet.policy.diagnosis.case import Case, Run, Series, title_of
-from gpuvalet.policy.holdings import key_of
+from gpuvalet.policy.kernels import conduct
 from gpuvalet.policy.occupancy import holders
+from gpuvalet.policy.services.holdings import key_of
 
 _LEAST_LEAK_MIB = 12
 _LEAK_SPANS_S = (180, 1800, 6 * 3600)  # a fast leak shows in the first, one that grows by the epoch in the last
@@ -41,6 +42,12 @@ def leak(case: Case, run: Run) -> Iterator[Finding]:
                 )
                 yield run.finding("leak", evidence, advice, gpu, process.pid)
                 break
+
+
+def over_share(case: Case, run: Run) -> Iterator[Finding]:
+    if run.job and (fault := conduct.fault_of_job(run.job, case.snapshot)):
+        evidence = f"job {run.job.id} is over its share: {fault}."
+        yield run.finding(conduct.OVER_SHARE, evidence, conduct.MORE_MEMORY)
 
 
 def memory_high(case: Case) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from gpuvalet.model.snapshot import Gpu, Process, Snapshot
 from gpuvalet.model.units import format_memory, listed
 from gpuvalet.policy.diagnosis import series
 from gpuvalet.policy.diagnosis.case import Case, Run, title_of
-from gpuvalet.policy.trespass import is_outside_grant
+from gpuvalet.policy.scheduling.trespass import is_outside_grant
 
 _CONTEXT_MIB = 1300  # a context and nothing else; CUDA before 11.7 takes this much
 
@@ -75,7 +75,7 @@ def outside_visible_set(case: Case, run: Run) -> Iterator[Finding]:
         if visible is not None and all(each.index != gpu.index for each in visible) and not is_told:
             told.add(gpu.index)
             evidence = (
-                f"{_holds(process, gpu)}, though it was started with "
+                f"{_holds(process, gpu)}, though it was {'given' if surroundings.is_given else 'started with'} "
                 f"CUDA_VISIBLE_DEVICES={surroundings.visible_devices}, by which {mapping(visible)}."
             )
             advice = "The program changes that variable itself. Set it in one place only, before CUDA starts."

@@ -17,6 +17,7 @@ _OF_A_RUN = (
     speed.imbalance,
     speed.unused_grant,
     speed.neighbour,
+    memory.over_share,
     memory.leak,
     memory.idle_holder,
 )

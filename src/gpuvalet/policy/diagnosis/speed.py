@@ -10,7 +10,7 @@ from gpuvalet.policy import occupancy
 from gpuvalet.policy.diagnosis import series
 from gpuvalet.policy.diagnosis.case import Case, Run, Series, title_of
 from gpuvalet.policy.diagnosis.placing import is_bare_context
-from gpuvalet.policy.holdings import key_of
+from gpuvalet.policy.services.holdings import key_of
 
 _WORKING_PCT, _STARVED_PCT = 3, 30
 _SAW_TOOTH_PCT, _SAW_TEETH = 65, 3

@@ -23,6 +23,8 @@ def on_record(job: Job) -> Finding | None:
     if strayed := re.match(r"stopped because its PID (\d+) used GPU (\d+)", text):
         advice = "Leave CUDA_VISIBLE_DEVICES as the job gets it and count from cuda:0, or choose with --gpu-ids."
         return Finding("wrong_gpu", f"It was {text}.", advice, gpu=int(strayed[2]), pid=int(strayed[1]))
+    if text.startswith("stopped because it uses ") and ", and its share is " in text:
+        return Finding("over_share", f"It was {text}.", job.reason.advice)
     return None
 
 

@@ -12,6 +12,7 @@ from gpuvalet.probe.saved.readings import Quantity, cause_in, is_absent, measure
 
 _MOST_REMEMBERED = 85_000  # every MiB of an 80 GB card
 _MOST_WORTH_REMEMBERING = 2000  # beyond this, looking a number up takes longer than reading it
+_MINUTE_S = 61  # with a leap second
 _SECONDS = re.compile(r"(?<=\d:\d\d:)\d\d(?:\.\d{1,3})?(?!\d|[.,]\d)")
 _NO_VALUE = re.compile(r"\[\D+\]|#[A-Z/0]+[!?]")  # the driver's errors, and a spreadsheet's
 
@@ -80,6 +81,10 @@ class Readings(Converter[float]):
         return value
 
 
+def _second(cell: str) -> float | None:
+    return second if 0 <= (second := float(cell)) < _MINUTE_S else None
+
+
 class Stamps:
     """The times of a column. Its minutes and its seconds repeat, though the cells do not."""
 
@@ -87,7 +92,7 @@ class Stamps:
         self._dates = dates
         self._whole = Converter(dates.read)
         self._minutes = Converter(self._minute)
-        self._seconds = Converter(float)
+        self._seconds = Converter(_second)
 
     def column(self, cells: Sequence[str]) -> list[float | None]:
         first = next(filter(None, cells), "")
@@ -102,8 +107,10 @@ class Stamps:
         start, end = match.span()
         if end == len(first) and set(map(len, cells)) == {end}:
             with suppress(TypeError, ValueError):
-                known = self._minutes
-                return [known[cell[:start]] + float(cell[start:]) for cell in cells]  # type: ignore[operator]
+                known, read = self._minutes, [float(cell[start:]) for cell in cells]
+                if min(read) >= 0 and max(read) < _MINUTE_S and sum(read) >= 0:  # a NaN fails the last
+                    pairs = zip(cells, read, strict=True)
+                    return [known[cell[:start]] + second for cell, second in pairs]  # type: ignore[operator]
         if "" in cells:  # the further GPUs of a loop
             dated = iter(self.column(list(filter(None, cells))))
             return [next(dated) if cell else None for cell in cells]

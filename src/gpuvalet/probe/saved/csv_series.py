@@ -93,7 +93,7 @@ class CsvSeries:
         if field not in (*READINGS, "index") or not last.isdecimal() or last == "0":
             return True
         if field in ("utilization_pct", "temperature_c"):
-            return int(last) > 10
+            return float(last) > 10  # int() refuses thousands of digits
         return len(last) >= max(map(len, others), default=99) and (field == "index" or last in others or len(last) > 4)
 
 

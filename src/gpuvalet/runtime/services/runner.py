@@ -6,7 +6,7 @@ import pwd
 import re
 import signal
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -19,6 +19,8 @@ ASK_S = 8.0
 _MAX_OUTPUT_BYTES = 8 << 20
 _USUAL_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin", "/snap/bin")  # cron's PATH has few of them
 _INTERPRETER = r"(ba|da|z|k)?sh|python[\d.]*|perl|ruby|node|env|nohup|setsid"
+_WRAPPER = r"env|nohup|setsid|nice|ionice|timeout|stdbuf|taskset|numactl"
+_MOST_LAYERS = 8
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,22 @@ class Runner:
             is_missing = failure.exit_code == program.NOT_FOUND
             raise Trouble(f"{quoted(argv[:1])} is not {'installed' if is_missing else 'executable'}") from None
         if self._weakness:
-            scripts = [word for word in argv[1:] if os.path.isfile(word)][:1]
-            for code in (path, *(scripts if re.fullmatch(_INTERPRETER, os.path.basename(path)) else ())):
+            for code in self._code(path, argv[1:]):
                 if found := self._weakness(code):
                     raise Trouble(f"root does not run {quoted([code])}, since {found}; give the service a `user`")
         return path
+
+    def _code(self, path: str, words: Sequence[str], layers: int = _MOST_LAYERS) -> Iterator[str]:
+        """The files that are run, as far as the words and `#!` lines tell. Each is yielded before it is read."""
+        yield path
+        name = os.path.basename(path)
+        if re.fullmatch(_INTERPRETER, name):
+            yield from [word for word in words if os.path.isfile(word)][:1]
+        for inner in (_first_line(path), words if re.fullmatch(_WRAPPER, name) else ()) if layers else ():
+            for at, word in enumerate(inner):
+                with contextlib.suppress(Failure):  # an option, or its value
+                    yield from self._code(program.locate(word, self._environment), inner[at + 1 :], layers - 1)
+                    break
 
     def spawn(self, argv: Sequence[str], out: int, err: int) -> "subprocess.Popen[bytes]":
         """In a session of its own, so that what it leaves running owes nothing to the errand."""
@@ -105,6 +118,14 @@ class Runner:
         with _scratch() as out, _scratch() as err:
             code = wait(self.spawn(argv, out.fileno(), err.fileno()), argv, timeout_s)
             return Outcome(argv, code, end_of(out.fileno()), end_of(err.fileno()))
+
+
+def _first_line(path: str) -> list[str]:
+    """The words after a script's `#!`."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        if file.read(2) == b"#!":
+            return os.fsdecode(file.readline(256).partition(b"\0")[0]).split()
+    return []
 
 
 def wait(process: "subprocess.Popen[bytes]", argv: Sequence[str], timeout_s: float) -> int:

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from gpuvalet.model.service import COMPOSE, DOCKER, LOOK, PODMAN, SYSTEMD, Service, Sighting
 from gpuvalet.model.snapshot import Process, Snapshot
-from gpuvalet.policy.discovery import Candidate, health_path
+from gpuvalet.policy.services.discovery import Candidate, health_path
 from gpuvalet.probe import cgroups, procfs
 from gpuvalet.runtime.services import compose, endpoints, engine
 from gpuvalet.runtime.services.files import ServiceFiles

@@ -1,0 +1,1 @@
+"""The Python API. Only what `gpuvalet.__all__` names is public."""

@@ -1,0 +1,61 @@
+"""What the API's child process does that no command does. Each answer is a line of JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import closing
+from dataclasses import asdict
+
+from gpuvalet.api.usage import usages_in
+from gpuvalet.model.errors import Failure
+from gpuvalet.probe.sampler import Sampler
+from gpuvalet.settings.home import Home
+from gpuvalet.views.terminal import say
+
+_JUDGED_S = 0.8
+# The kernel waits for this answer, so what is said of its work meanwhile would only describe the wait.
+_OF_THE_WAIT = ("idle_holder", "input_bound", "on_cpu", "imbalance")
+
+
+def main(words: list[str]) -> int:
+    try:
+        {"watch": _watch, "health": _health}[words[0]](Home(), *words[1:])  # type: ignore[operator]
+    except BrokenPipeError:
+        os._exit(0)
+    except (Failure, OSError) as failure:
+        say(str(failure))
+        return 1
+    return 0
+
+
+def _tell(answer: object) -> None:
+    print(json.dumps(answer), flush=True)
+
+
+def _look(sampler: Sampler, pid: int) -> dict[str, object]:
+    sampler.ask()
+    snapshot = sampler.wait()
+    return {"gpus": list(map(asdict, usages_in(snapshot, pid))), "problem": snapshot.failure and snapshot.failure.text}
+
+
+def _watch(home: Home, pid: str, interval_s: str) -> None:
+    with closing(Sampler(home.simulation)) as sampler:
+        while os.getppid() == int(pid):  # the pipe cannot tell, since forked workers keep it open
+            began = time.monotonic()
+            _tell(_look(sampler, int(pid)))
+            time.sleep(max(began + float(interval_s) - time.monotonic(), 0))
+
+
+def _health(home: Home, pid: str) -> None:
+    from gpuvalet.client.why_running import explain
+    from gpuvalet.probe.quota import read_room
+
+    with closing(Sampler(home.simulation)) as sampler:
+        look = _look(sampler, int(pid))
+    try:
+        found = [each for each in explain(home, None, int(pid), _JUDGED_S).findings if each.code not in _OF_THE_WAIT]
+    except Failure:  # the driver's trouble, which the look has too
+        found = []
+    _tell({**look, "findings": list(map(asdict, found)), "room": asdict(read_room(os.getcwd()))})

@@ -1,0 +1,163 @@
+"""`submit()` and `wait()`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import Literal
+
+from gpuvalet.api import children
+from gpuvalet.api.errors import Error, public_errors
+from gpuvalet.api.options import Priority, joined
+from gpuvalet.client.connection import follow
+from gpuvalet.client.slurm import split
+from gpuvalet.settings.home import Home
+from gpuvalet.views.job_list import JobList
+
+_TICK_S = 0.1
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job as it was when `submit` or `wait` returned."""
+
+    id: int
+    name: str | None
+    state: Literal["queued", "running", "done", "failed", "cancelled"]
+    reason: str | None  # why it waits, or ended so
+    exit_code: int | None
+    gpus: tuple[int, ...]
+    notes: tuple[str, ...] = ()  # what `gpu submit` would have remarked
+
+    def log(self) -> str:
+        """What it has printed so far."""
+        return children.run(children.COMMAND, "logs", str(self.id))[0]
+
+    def cancel(self) -> None:
+        """Take it off the queue, or stop it."""
+        children.run(children.COMMAND, "cancel", str(self.id))
+
+
+def submit(
+    command: str | os.PathLike[str] | Sequence[object],
+    gpus: int | None = None,
+    mem: str | None = None,
+    *,
+    gpu_ids: Sequence[int | str] = (),
+    time: str | None = None,
+    name: str | None = None,
+    priority: Priority | None = None,
+    cpus: float | None = None,
+    ram: str | None = None,
+    cpu_fallback: bool = False,
+    after: Sequence[Job | int] = (),
+    retries: int | None = None,
+) -> Job:
+    """Queue a command, a script or a notebook, as `gpu submit` does. Scripts and notebooks get this Python."""
+    earlier = [after] if isinstance(after, Job | int) else after
+    options = {
+        "gpus": gpus,
+        "mem": mem,
+        "gpu-ids": joined(gpu_ids) or None,
+        "time": time,
+        "name": name,
+        "priority": priority,
+        "cpus": cpus,
+        "ram": ram,
+        "retries": retries,
+        "after": joined(list(map(_id_of, earlier))) or None,
+    }
+    words = [f"--{option}={value}" for option, value in options.items() if value is not None]
+    return submit_words([*words, *["--cpu-fallback"] * cpu_fallback], _words_of(command))[0]
+
+
+def submit_words(options: Sequence[str], command: Sequence[str]) -> list[Job]:
+    words = "submit", "--json", f"--python={sys.executable}", *options, "--", *command
+    accepted, notes = children.ask(children.COMMAND, *words)
+    if "ids" not in accepted:
+        raise Error("nothing was submitted. For a dry run, use `gpu submit --dry-run`.")
+    return [replace(job, notes=tuple(notes)) for job in _jobs(f"g{accepted['ids'][0]}")]
+
+
+def wait(job: Job | int, timeout: float | None = None) -> Job:
+    """Return the job once it has ended, however it did. After `timeout` seconds, raise TimeoutError; it runs on."""
+    target, began = str(_id_of(job)), monotonic()
+    if _is_in_slurm(target):
+        _wait_in_slurm(target, timeout)
+    else:
+        _wait_here(target, timeout)
+    (found,) = _jobs(target)
+    if found.state not in ("queued", "running"):
+        return found
+    if timeout is None or monotonic() < began + timeout:
+        raise Error(f"job {found.id} could not be followed. `gpu wait {found.id}` says why.")
+    raise TimeoutError(f"job {found.id} is still {found.state} after {timeout:g} s.")
+
+
+def _wait_here(target: str, timeout_s: float | None) -> None:
+    deadline = None if timeout_s is None else monotonic() + timeout_s
+    request = {"op": "wait", "targets": [target]}
+    with public_errors(), closing(follow(Home(), request, tick_s=None if timeout_s is None else _TICK_S)) as replies:
+        for reply in replies:
+            if not reply and deadline is not None and monotonic() > deadline:
+                break
+
+
+def _wait_in_slurm(target: str, timeout_s: float | None) -> None:
+    """In a child, since following a cluster prints remarks, and has no deadline of its own."""
+    with children.start(children.COMMAND, "wait", target, stderr=subprocess.DEVNULL) as child:
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(timeout_s)
+        finally:
+            child.kill()
+
+
+def _is_in_slurm(target: str) -> bool:
+    with public_errors():
+        return split(Home(), [target])[0] is not None
+
+
+def _jobs(target: str) -> list[Job]:
+    if _is_in_slurm(target):
+        told = children.ask(children.COMMAND, "jobs", "--json", target)[0]["jobs"]
+        return [
+            Job(job["id"], job["name"], job["state"], job["reason"], job["exit_code"], tuple(job["gpus"]))
+            for job in told
+        ]
+    with public_errors():
+        listing = JobList(follow(Home(), {"op": "jobs", "targets": [target]}))
+    return [
+        Job(
+            job["id"],
+            job["name"],
+            job["state"],
+            job["reason"] and job["reason"]["text"],
+            job["exit_code"],
+            tuple(index for index, _ in job["gpus"]),
+        )
+        for job in listing.jobs
+    ]
+
+
+def _id_of(job: Job | int) -> int:
+    if not isinstance(job, Job | int):
+        raise Error(f"give a Job or its id, not {job!r}.")
+    return job.id if isinstance(job, Job) else job
+
+
+def _words_of(command: str | os.PathLike[str] | Sequence[object]) -> list[str]:
+    if isinstance(command, os.PathLike) or (isinstance(command, str) and os.path.isfile(command)):
+        return [os.fspath(command)]
+    try:
+        words = shlex.split(command) if isinstance(command, str) else list(map(str, command))
+    except (ValueError, TypeError) as error:
+        raise Error(f"the command cannot be split into words: {error}.") from None
+    # On a hub, the PATH of a kernel leads to the server's Python.
+    return [sys.executable, *words[1:]] if words[:1] in (["python"], ["python3"]) else words

@@ -1,0 +1,70 @@
+"""`gpu submit --on slurm`."""
+
+import argparse
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuvalet.cli.job_options import runnable
+from gpuvalet.client.slurm.submitting import Submission
+from gpuvalet.model.cluster import Cluster
+from gpuvalet.model.errors import BadInput
+from gpuvalet.model.job import Request
+from gpuvalet.model.records import Record
+from gpuvalet.model.text import printable
+from gpuvalet.settings.config_file import load_config
+from gpuvalet.settings.home import Home
+from gpuvalet.settings.slurm_table import checked_option
+from gpuvalet.views.terminal import write, write_json
+
+
+def submit(
+    args: argparse.Namespace, jobs: Sequence[tuple[list[str], str | None]], after: Sequence[str]
+) -> Record | None:
+    """The ids and notes; None for a dry run. This machine's defaults and limits are not the cluster's."""
+    home = Home()
+    configs = list(map(load_config, home.login_configs))
+    cluster = next((config.slurm for config in configs if config.slurm), Cluster())
+    cluster = replace(cluster, options=(*cluster.options, *map(checked_option, args.sbatch)))
+    commands = [(_command(words, args, cluster), name) for words, name in jobs]
+    submission = Submission(home, cluster, _request(args), commands, after, hold=args.hold)
+    if not args.dry_run:
+        return submission.send(configs[-1].keep_jobs_s)
+    if args.json:
+        write_json({"schema": 1, "host": cluster.host, "sbatch": submission.options, "script": submission.script})
+    else:
+        lines = [f"would run {submission.command_line}", *(f"  {shlex.join(words)}" for words, _ in commands[:10])]
+        lines += [f"  and {len(commands) - 10} more"] * (len(commands) > 10)
+        write("".join(f"{printable(line)}\n" for line in lines))
+    return None
+
+
+def _request(args: argparse.Namespace) -> Request:
+    memory_mib, memory_pct = args.mem or (None, None)
+    return Request(
+        gpus=1 if args.gpus is None else args.gpus,
+        gpu_ids=args.gpu_ids,
+        memory_mib=memory_mib,
+        memory_pct=memory_pct,
+        cpus=args.cpus,
+        ram_mib=args.ram,
+        time_s=args.time,
+        priority=args.priority or "normal",
+        wait=not args.no_wait,
+        cpu_fallback=args.cpu_fallback,
+        retries=args.retries or 0,
+        at=args.at,
+        preemptible=args.preemptible,
+    )
+
+
+def _command(words: list[str], args: argparse.Namespace, cluster: Cluster) -> list[str]:
+    """A login host has its own Python, and its own files."""
+    if cluster.host is None:
+        return runnable(words, args.python, may_come=bool(args.after or args.at or args.hold))
+    if words[0].endswith(".ipynb"):
+        raise BadInput(
+            f"a notebook cannot be sent to {cluster.host} as it is.",
+            f"Submit `jupyter nbconvert --to notebook --execute {shlex.quote(words[0])}`.",
+        )
+    return [args.python or "python3", *words] if words[0].endswith(".py") else words

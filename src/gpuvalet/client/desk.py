@@ -1,0 +1,130 @@
+"""Where `gpu free` and `gpu kill` look and act: at the daemon if one runs, and else by themselves."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
+from typing import TypeVar
+
+from gpuvalet.client import connection
+from gpuvalet.client.overview import read_overview
+from gpuvalet.daemon.accounts import Accounts
+from gpuvalet.daemon.ledger import Ledger
+from gpuvalet.daemon.reclaiming import taking
+from gpuvalet.daemon.reclaiming.endings import STEP_S, Endings
+from gpuvalet.daemon.reclaiming.keeps import Keeps
+from gpuvalet.daemon.reclaiming.survey import scene_of, survey
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.holder import Stray, Survey, survey_from
+from gpuvalet.model.notice import Notice
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.policy.attribution import attribute
+from gpuvalet.policy.reclaiming import idleness
+from gpuvalet.policy.reclaiming.eligibility import Scene
+from gpuvalet.probe import host
+from gpuvalet.probe.naming import with_services
+from gpuvalet.probe.sampler import Sampler
+from gpuvalet.runtime import terminals
+from gpuvalet.settings.config_file import load_config
+from gpuvalet.settings.home import Home
+from gpuvalet.store import database, notices
+
+_INTERVAL_S = 0.25
+_MOST_GAP_S = 5.0
+_Result = TypeVar("_Result")
+
+
+def open_desk(home: Home) -> DaemonDesk | OwnDesk:
+    return DaemonDesk(home) if connection.ask_if_up(home, {"op": "ping"}) else OwnDesk(home)
+
+
+class DaemonDesk:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def look(self, pids: Sequence[int] = (), *, patient: bool = True) -> Survey:
+        return survey_from(connection.ask(self._home, {"op": "holders", "pids": pids, "patient": patient}))
+
+    def end(self, order: taking.Order) -> list[Reason]:
+        targets = [{"members": members, "job": job} for members, job in order.targets]
+        request = {"boot_id": order.boot_id, "targets": targets, "named": order.is_named, "force": order.force}
+        *_, reply = connection.follow(self._home, {"op": "end", **request})
+        return [Reason(each["code"], each["text"], each["advice"]) for each in reply["outcomes"]]
+
+    def close(self) -> None:
+        pass
+
+
+class OwnDesk:
+    """It reads the same keeps and writes the same records as the daemon would."""
+
+    def __init__(self, home: Home) -> None:
+        self._home, self._config, self._accounts = home, load_config(home.config), Accounts()
+        self._overview = read_overview(home)
+        if self._overview.problem:
+            raise Failure(self._overview.problem, "Without the daemon, only root can see what is kept or protected.")
+        self._sampler = Sampler(home.simulation, ("process_utilization", "activity"))
+        self._watch = idleness.Watch()
+        self._asked_at = 0.0
+
+    def look(self, pids: Sequence[int] = (), *, patient: bool = True) -> Survey:
+        def look() -> Generator[None, None, tuple[Snapshot, idleness.Watch]]:
+            yield None
+            return self._sample(), self._watch
+
+        return _finish(survey(look, self._config, self._scene, {}, pids=pids, patient=patient))
+
+    def end(self, order: taking.Order) -> list[Reason]:
+        # Only a daemon can end a job. One may also have started while the question was open.
+        if any(job for _, job in order.targets) or connection.ask_if_up(self._home, {"op": "ping"}):
+            return DaemonDesk(self._home).end(order)
+        self._home.create()
+        with closing(database.open_database(self._home.database)) as records:
+
+            def tell(notice: Notice) -> None:
+                if notice.uid is not None:
+                    terminals.tell(notice.uid, notice.text)
+                    with suppress(Failure), database.transaction(records):
+                        notices.add_unread(records, notice.uid, time.time(), notice.text)
+
+            found = self.look(order.pids)
+            endings = Endings(Ledger(records, time.time), tell)
+            outcomes = taking.begin(order, found, endings, self._accounts.of(os.geteuid()), self._config.grace_s)
+            endings.step(None)
+            while not all(outcomes):
+                endings.step(self._sample(STEP_S))
+        return [outcome[0] for outcome in outcomes]
+
+    def close(self) -> None:
+        self._sampler.close()
+
+    def _sample(self, interval_s: float = _INTERVAL_S) -> Snapshot:
+        time.sleep(max(self._asked_at + interval_s - time.monotonic(), 0))
+        self._asked_at = time.monotonic()
+        self._sampler.ask()
+        overview = self._overview
+        snapshot = with_services(attribute(self._sampler.wait(), overview.running), overview.services, overview.steward)
+        self._watch = idleness.advance(self._watch, snapshot, self._config.idle, host.uptime_s(), _MOST_GAP_S)
+        return snapshot
+
+    def _scene(self, snapshot: Snapshot, watch: idleness.Watch, strays: Sequence[Stray]) -> Scene:
+        path, keeps = self._home.database, Keeps(None)
+        if os.path.exists(path) and os.path.getsize(path):
+            with database.reading(path) as records:
+                keeps = Keeps(records)
+        jobs = {job.id: job for job in self._overview.running}
+        return scene_of(
+            self._config, watch, jobs, self._overview.services, keeps.left_s(), self._accounts, snapshot, strays
+        )
+
+
+def _finish(steps: Generator[object, None, _Result]) -> _Result:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        result: _Result = end.value
+        return result

@@ -1,0 +1,171 @@
+"""Gather the facts for `gpu doctor`, each against a deadline, and have them judged. Nothing is changed or started."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from gpuvalet import __version__
+from gpuvalet.client import install
+from gpuvalet.client.connection import ask_if_up
+from gpuvalet.client.overview import read_overview
+from gpuvalet.daemon import trust
+from gpuvalet.daemon.accounts import is_known
+from gpuvalet.model.check import FAILURE, OK, WARNING, Check
+from gpuvalet.model.config import Config
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.service import COMPOSE, DOCKER
+from gpuvalet.model.setup import DaemonFacts, Folder, Python
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.policy.doctor import frameworks, gpus, machine, own, variables
+from gpuvalet.probe.bounded import Attempt
+from gpuvalet.probe.docker_setup import read_docker
+from gpuvalet.probe.enclosure import device_access, read_enclosure
+from gpuvalet.probe.python import read_python
+from gpuvalet.probe.sampler import Sampler
+from gpuvalet.settings.config_file import load_config
+from gpuvalet.settings.home import Home
+
+ANSWER_S, IMPORT_S = 10.0, 60.0
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class Examination:
+    checks: list[Check]
+    snapshot: Snapshot
+    python: Python | None
+
+
+def examine(home: Home, python: str | None, timeout_s: float | None, progress: Callable[[str], None]) -> Examination:
+    wait_s = timeout_s or ANSWER_S
+    progress("reading the driver")
+    snapshot = _sample(home, wait_s)  # first, since the sampler is forked and must find no threads
+    config, config_error = Attempt(lambda: _load(home)).result(ANSWER_S) or (Config(), Failure("it cannot be read."))
+    is_shared = home.is_system or config.shared
+    needs_docker = any(service.manager in (DOCKER, COMPOSE) for service in config.services)
+    parts: dict[str, Callable[[], Iterable[Check]]] = {
+        "devices": lambda: [machine.devices(device_access())],
+        "folders": lambda: [machine.folder(_folder(home, is_shared))],
+        "config": lambda: _config_checks(home, config, config_error, snapshot),
+        "daemon": lambda: own.daemon(_daemon(home, is_shared, wait_s, config_error), config, __version__),
+        "docker": lambda: machine.docker(read_docker(wait_s), snapshot.driver, is_needed=needs_docker),
+        "container": lambda: machine.container(read_enclosure()),
+    }
+    attempts = {name: _begin(name, part) for name, part in parts.items()}
+    checks = [gpus.driver(snapshot), *gpus.cards(snapshot), gpus.persistence(snapshot), *gpus.ecc(snapshot)]
+    for name, attempt in attempts.items():
+        progress(f"checking {name}")
+        late = Check(name, WARNING, "the check did not finish.", "Look for a network file system that hangs.")
+        checks += attempt.result(wait_s + ANSWER_S) or [late]
+    shown = os.environ.get("CUDA_VISIBLE_DEVICES")
+    checks.append(variables.visible_devices(snapshot, shown))
+    checks.append(variables.device_order(snapshot, os.environ.get("CUDA_DEVICE_ORDER")))
+    found = python and read_python(python, timeout_s or IMPORT_S, may_look=not _hangs(snapshot), progress=progress)
+    checks += frameworks.checks(found or None, snapshot, shown)
+    return Examination(checks, snapshot, found or None)
+
+
+def _begin(name: str, part: Callable[[], Iterable[Check]]) -> Attempt[list[Check]]:
+    def guarded() -> list[Check]:
+        try:
+            return list(part())
+        except OSError as error:
+            return [Check(name, WARNING, f"it cannot be checked: {error}.", "Mend that, and check again.")]
+
+    return Attempt(guarded)
+
+
+def _sample(home: Home, timeout_s: float) -> Snapshot:
+    sampler = Sampler(home.simulation, ["health"], timeout_s)
+    try:
+        sampler.ask()
+        return sampler.wait()
+    finally:
+        sampler.close()
+
+
+def _hangs(snapshot: Snapshot) -> bool:
+    from gpuvalet.probe.collector import NOT_ANSWERING
+
+    is_late = snapshot.failure is not None and snapshot.failure.code == "driver_timeout"
+    return is_late or any(gpu.failure == NOT_ANSWERING for gpu in snapshot.gpus)
+
+
+def _load(home: Home) -> tuple[Config, Failure | None]:
+    try:
+        return load_config(home.config), None
+    except Failure as failure:
+        return Config(), failure
+
+
+def _config_checks(home: Home, config: Config, error: Failure | None, snapshot: Snapshot) -> list[Check]:
+    if error:
+        if home.is_system and not os.access(home.config, os.R_OK):  # an admin may keep its URLs from users
+            return [Check("config", WARNING, error.cause, "To check it, run `sudo gpu doctor`.")]
+        return [Check("config", FAILURE, error.cause, error.advice or f"Mend {home.config}.")]
+    programs = {program for service in config.services for program in own.programs_of(service)}
+    absent = {("account", name) for name in own.accounts_in(config) if not is_known(name)}
+    absent |= {("program", name) for name in programs if _is_missing(name, is_shared=home.is_system or config.shared)}
+    absent |= {("folder", path) for path in config.shared_data if not os.path.isdir(path)}
+    state = "is valid" if os.path.exists(home.config) else "does not exist; the defaults hold"
+    return list(own.configuration(config, snapshot, absent)) or [Check("config", OK, f"{home.config} {state}.")]
+
+
+def _is_missing(program: str, *, is_shared: bool) -> bool:
+    if program == "systemctl" and not install.has_systemd():
+        return True
+    if "/" in program and is_shared and os.geteuid() != 0:  # root runs it, and may reach what this user cannot
+        try:
+            return not os.stat(program).st_mode & 0o111
+        except OSError as error:
+            return not isinstance(error, PermissionError)
+    return not (shutil.which(program) or (is_shared and shutil.which(program, path=_SYSTEM_PATH)))
+
+
+def _folder(home: Home, is_shared: bool) -> Folder:
+    nearest = home.folder
+    while not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    found = Folder(home.folder)
+    if not os.path.isdir(nearest):
+        return replace(found, obstacle=f"{nearest} is not a folder")
+    space = os.statvfs(nearest)
+    found = replace(found, free_mib=space.f_bavail * space.f_frsize >> 20 if space.f_blocks else None)
+    if is_shared:
+        return replace(found, weakness=trust.weakness(home.config) or trust.weakness(home.folder))
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        return replace(found, obstacle=f"you cannot write in {nearest}")
+    if os.geteuid() == 0 and nearest == home.folder and os.stat(nearest).st_uid != 0:
+        return replace(found, obstacle=f"{nearest} belongs to another user, so root keeps nothing there")
+    if os.path.exists(home.database) and not os.access(home.database, os.R_OK | os.W_OK):
+        return replace(found, obstacle=f"you cannot write {home.database}")
+    return found
+
+
+def _daemon(home: Home, is_shared: bool, timeout_s: float, config_error: Failure | None) -> DaemonFacts:
+    unit = install.SYSTEM_UNIT if is_shared else install.user_unit()
+    facts = DaemonFacts(is_shared, os.path.exists(unit), install.has_systemd())
+    try:
+        reply = ask_if_up(home, {"op": "ping"}, timeout_s)
+    except Failure as failure:
+        return replace(facts, problem=failure.cause)
+    if reply:
+        return replace(
+            facts,
+            is_shared=reply["mode"] == "shared",
+            version=reply["version"],
+            pid=reply["pid"],
+            config_error=reply.get("config_error"),
+            is_paused=reply["paused"],
+        )
+    if config_error:  # what waits is still worth knowing, so read the records with the defaults
+        home = Home()
+        home.config = os.devnull
+    overview = read_overview(home)
+    return replace(
+        facts,
+        problem=None if overview.daemon_is_down else overview.problem,
+        waiting=overview.waiting,
+        services_away=tuple(each.name for each in overview.services if each.is_away),
+    )

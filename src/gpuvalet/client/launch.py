@@ -1,0 +1,108 @@
+"""Start the daemon in the background, once, however many ask at the same instant."""
+
+import fcntl
+import os
+import select
+import sys
+import time
+
+from gpuvalet.client.connection import ask_if_up
+from gpuvalet.daemon.wire import READY
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.variables import JOB_ID, JOB_MARKER
+from gpuvalet.settings.config_file import load_config
+from gpuvalet.settings.home import HOME_VARIABLE, Home
+
+START_S = 60
+_PATH_LISTS = ("LD_LIBRARY_PATH", "PYTHONPATH")
+
+
+class Unstartable(Failure):
+    """The daemon is down, and is somebody else's to start."""
+
+
+def start(home: Home, *, stay: bool = False) -> None:
+    """Return once a daemon answers. Unless it is to `stay`, it leaves again when it has nothing to do."""
+    if stay and ask_if_up(home, {"op": "stay"}):
+        return
+    if home.is_system and not stay:
+        raise Unstartable("the shared daemon is not running.", "An admin can `sudo systemctl start gpuvalet`.")
+    if os.geteuid() != 0 and _is_roots(home):
+        raise Unstartable("the shared daemon is not running.", "An admin can `sudo gpu daemon start`.")
+    home.create()
+    load_config(home.config)  # a mistake there is better told from here
+    lock = os.open(home.start_lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        deadline = time.monotonic() + START_S
+        while True:
+            is_mine = _try_lock(lock)
+            if ask_if_up(home, {"op": "stay" if stay else "ping"}):
+                return
+            if is_mine or time.monotonic() > deadline:
+                break
+            time.sleep(0.02)
+        _spawn(home, stay)
+    finally:
+        os.close(lock)
+
+
+def _is_roots(home: Home) -> bool:
+    if home.is_system:
+        return True
+    try:
+        return os.stat(home.folder).st_uid == 0 and not os.access(home.folder, os.W_OK)
+    except OSError:
+        return False
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _spawn(home: Home, stay: bool) -> None:
+    """With no fork here, since the caller may be a program with threads. The daemon leaves this family by itself."""
+    import subprocess
+
+    argv = [sys.executable, "-m", "gpuvalet", "daemon", "run", "--detached", *([] if stay else ["--on-demand"])]
+    try:
+        middle = subprocess.Popen(
+            argv,
+            cwd="/",
+            env=_environment(home),
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+    except OSError as error:
+        raise Failure(f"the daemon did not start: {error.strerror}.") from None
+    said = b""
+    with middle:
+        assert middle.stdout
+        report = select.poll()  # a notebook can have more files open than select() takes
+        report.register(middle.stdout, select.POLLIN)
+        while report.poll(START_S * 1000) and (chunk := os.read(middle.stdout.fileno(), 65536)):
+            said += chunk
+        middle.kill()  # it has ended, unless Python itself hangs
+    lines = [line.strip().removeprefix("gpu: ") for line in said.decode(errors="replace").splitlines() if line.strip()]
+    if READY not in lines and not ask_if_up(home, {"op": "ping"}):
+        if said.startswith(b"gpu: "):
+            raise Failure(lines[0], " ".join(lines[1:]))
+        if lines:
+            raise Failure(f"the daemon did not start: {lines[-1]}", f"See {home.daemon_log}.")
+        raise Failure("the daemon did not start.", f"See {home.daemon_log}.")
+
+
+def _environment(home: Home) -> dict[str, str]:
+    """The daemon is no part of the job that happens to start it, and works from the root folder."""
+    environment = {name: value for name, value in os.environ.items() if name not in (JOB_ID, JOB_MARKER)}
+    for name in _PATH_LISTS:
+        if name in environment:
+            environment[name] = ":".join(os.path.abspath(part) for part in environment[name].split(":") if part)
+    if home.is_chosen:
+        environment[HOME_VARIABLE] = home.folder
+    return environment

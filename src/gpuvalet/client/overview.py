@@ -1,0 +1,99 @@
+"""The daemon's part of a status. Nothing is started for it, and status shows without it."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.overview import Overview
+from gpuvalet.settings.home import Home
+
+_ANSWER_S = 1.5
+
+
+def read_overview(home: Home, *, with_notices: bool = False) -> Overview:
+    """Notices are handed over once, so only what shows them to a person asks for them."""
+    if not os.path.exists(home.socket) and not os.path.exists(home.database) and not os.path.exists(home.config):
+        return Overview()
+    from gpuvalet.client.connection import ask_if_up
+
+    try:
+        if reply := ask_if_up(home, {"op": "overview", "notices": with_notices}, _ANSWER_S):
+            from gpuvalet.model.records import overview_from
+
+            return overview_from(reply)
+        return _from_files(home)
+    except Failure as failure:
+        return Overview(problem=failure.cause, privacy=_privacy(home))
+    except OSError as error:
+        return Overview(problem=f"{error}.", privacy=_privacy(home))
+
+
+def _privacy(home: Home) -> str:
+    """When the daemon cannot say. A shared machine whose configuration cannot be read gets the strictest."""
+    from gpuvalet.daemon.accounts import Accounts
+    from gpuvalet.settings.config_file import load_config
+
+    try:
+        config = load_config(home.config)
+    except Failure:
+        return "users" if home.is_system and os.geteuid() else "none"
+    if os.geteuid() == 0 or not (home.is_system or config.shared):
+        return "none"
+    from gpuvalet.policy.scheduling.limits import is_admin
+
+    account = Accounts().of(os.geteuid())
+    return "none" if is_admin(config, account.user, account.groups) else config.privacy
+
+
+def _from_files(home: Home) -> Overview:
+    """Jobs and bookings go on while the daemon is down."""
+    from gpuvalet.model.service import FAILED, Standing
+    from gpuvalet.probe import host
+    from gpuvalet.settings.config_file import load_config
+
+    config = load_config(home.config)
+    excluded = config.excluded_gpus
+    declared = {service.name: Standing(service) for service in config.services}
+    if (home.is_system or config.shared) and os.geteuid() != 0:
+        return Overview(
+            excluded=excluded,
+            services=tuple(declared.values()),
+            daemon_is_down=True,
+            problem="the shared daemon is not running.",
+            privacy=_privacy(home),
+        )
+    steward = host.user_name(os.geteuid())
+    if not os.access(home.database, os.W_OK) or os.stat(home.database).st_size == 0:
+        return Overview(excluded=excluded, services=tuple(declared.values()), steward=steward)
+
+    from dataclasses import replace
+
+    from gpuvalet.model.job import QUEUED, RUNNING
+    from gpuvalet.model.run_record import RunRecord
+    from gpuvalet.probe.identity import living
+    from gpuvalet.runtime import run_file
+    from gpuvalet.store import bookings, database, jobs, journal, services
+
+    with database.reading(home.database) as records:
+        running = []
+        for job in jobs.in_state(records, RUNNING):
+            record = run_file.read(run_file.path_of(home.runs, job.id, job.attempt)) or RunRecord()
+            keeper, leader = job.keeper or record.keeper, job.leader or record.leader
+            if living(keeper) or living(leader):
+                running.append(replace(job, keeper=keeper, leader=leader))
+        now, stored = time.time(), services.load(records, host.boot_id())
+        owed = {
+            name: each for name, each in stored.items() if each.is_away or (each.state == FAILED and name in declared)
+        }
+        return Overview(
+            running=tuple(running),
+            waiting=jobs.count_in_state(records, QUEUED),
+            bookings=tuple(booking for booking in bookings.not_ended(records, now) if booking.start <= now),
+            excluded=excluded,
+            paused=journal.fact(records, "paused", False),
+            services=tuple((declared | owed).values()),
+            steward=steward,
+            daemon_is_down=True,
+        )

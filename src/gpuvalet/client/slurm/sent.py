@@ -1,0 +1,126 @@
+"""Find a user's Slurm jobs, bring them up to date, and steer them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from gpuvalet.client.slurm.targets import split_targets
+from gpuvalet.model.cluster import Batch
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.job import CANCELLED, DONE, FAILED, QUEUED, Job
+from gpuvalet.policy.slurm.standing import advance
+from gpuvalet.remote import slurm, ssh
+from gpuvalet.remote.slurm_output import Report
+from gpuvalet.settings.home import Home
+from gpuvalet.store import sent
+from gpuvalet.views.terminal import say
+
+_UNANSWERED_S = 180.0  # for a submission whose answer was lost to show up in the queue
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15.0  # a cluster's admins mind being polled
+_REFUSED_PAUSE_S = 300.0  # failed logins in quick succession get an address banned
+_T = TypeVar("_T")
+
+
+def persist(ask: Callable[[], _T], despite: type[Failure] = Failure) -> _T:
+    """Ask until the cluster answers, and say once that it does not."""
+    is_lost = False
+    while True:
+        try:
+            return ask()
+        except despite as failure:
+            if not is_lost:
+                say(f"{failure.cause} Trying again.")
+            is_lost, is_refused = True, isinstance(failure, ssh.Unreachable) and failure.is_refused
+            time.sleep(_REFUSED_PAUSE_S if is_refused else _LONGEST_PAUSE_S)
+
+
+class Sent:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        batches, problems = sent.load(home.sent)
+        for problem in problems:
+            say(problem)
+        self.batches = {batch.jobs[0].group: batch for batch in batches}
+        self.jobs = {job.id: job for batch in batches for job in batch.jobs}
+        self.expected: dict[int, float] = {}  # starts, by Slurm's estimate
+        self._has_heard = False
+
+    def split(self, targets: Sequence[str]) -> tuple[list[int], list[str]]:
+        """The ids of those that are meant, and the targets that remain for the daemon."""
+        return split_targets(self._home, self.jobs, targets)
+
+    def refresh(self, ids: Collection[int], *, may_prompt: bool = True) -> list[Job]:
+        """Those jobs as they are now. Hosts that answer are heard even if another raises."""
+        stale = {self.jobs[each].group for each in ids if not self.jobs[each].finished}
+        failures = []
+        for host in {self.batches[group].host for group in stale}:
+            batches = [self.batches[group] for group in stale if self.batches[group].host == host]
+            try:
+                report = slurm.look(host, batches, may_prompt=may_prompt)
+            except Failure as failure:
+                failures.append(failure)
+                continue
+            for batch in batches:
+                self._update(batch, report)
+        if failures:
+            raise failures[0]
+        self._has_heard = True
+        return [self.jobs[each] for each in ids]
+
+    def _update(self, batch: Batch, report: Report) -> None:
+        (slurm_id, accepted), now, jobs = report.identity(batch), time.time(), []
+        for job in batch.jobs:
+            queue, account, record = report.sightings(batch, job.id - job.group)
+            may_yet_come = slurm_id is None and not record and now < job.submitted + _UNANSWERED_S
+            jobs.append(job if job.finished or may_yet_come else advance(job, queue, account, record, now))
+            if queue and queue.started and jobs[-1].state == QUEUED and "JobHeld" not in (queue.reason or ""):
+                self.expected[job.id] = queue.started
+        updated = replace(batch, jobs=tuple(jobs), slurm_id=slurm_id, accepted=accepted)
+        if updated != batch:
+            sent.save(self._home.sent, updated)
+            self.batches[jobs[0].group] = updated
+            self.jobs |= {job.id: job for job in jobs}
+
+    def watch(
+        self, ids: Collection[int], longest_pause_s: float = _LONGEST_PAUSE_S, *, patient: bool = True
+    ) -> Iterator[list[Job]]:
+        """The jobs again and again, until all have ended. If `patient`, it outlasts losing a cluster that answered."""
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            if patient and self._has_heard:
+                jobs = persist(lambda: self.refresh(ids, may_prompt=False))
+            else:
+                jobs = self.refresh(ids)
+            yield jobs
+            if all(job.finished for job in jobs):
+                return
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 1.2, longest_pause_s)
+
+    def steer(self, verb: str, jobs: Sequence[Job]) -> None:
+        """The jobs must have just been refreshed, since only then is Slurm's id known to be theirs."""
+        # scontrol complains of the tasks of an array that have ended.
+        aside = (DONE, FAILED, CANCELLED) if verb == "cancel" else ()
+        known = [job for job in jobs if self.batches[job.group].slurm_id is not None]
+        for host in dict.fromkeys(self.batches[job.group].host for job in known):
+            there = [job for job in known if self.batches[job.group].host == host]
+            slurm.steer(host, verb, self.names_of(there, aside))
+        self.names_of(jobs, aside)  # only now, so that one that Slurm has not confirmed holds up no other
+
+    def names_of(self, jobs: Sequence[Job], aside: Collection[str]) -> list[str]:
+        """As Slurm calls them. An array's own id stands for its tasks, if all others are in a state of `aside`."""
+        names, wanted = [], {job.id for job in jobs}
+        for batch in (self.batches[group] for group in dict.fromkeys(job.group for job in jobs)):
+            if batch.slurm_id is None:
+                raise Failure(f"job {batch.jobs[0].id} has not shown up in Slurm.", "Try again in a few minutes.")
+            is_whole = all(job.id in wanted or job.state in aside for job in batch.jobs)
+            tasks = [str(batch.slurm_name(job)) for job in batch.jobs if job.id in wanted]
+            names += [str(batch.slurm_id)] if is_whole else tasks
+        return names
+
+    def where(self, job: Job) -> str:
+        batch = self.batches[job.group]
+        return f"Slurm job {batch.slurm_name(job) or '?'}" + (f" at {batch.host}" if batch.host else "")

@@ -1,0 +1,112 @@
+"""Send a request to Slurm. It is written down first, so that a lost answer loses no job."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpuvalet.client.connection import ask
+from gpuvalet.client.slurm.sent import Sent
+from gpuvalet.model.cluster import SLURM, Batch, Cluster
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.job import DONE, Job, Request
+from gpuvalet.model.job_text import checked_name, shown
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.records import Record
+from gpuvalet.policy.slurm import request as translation
+from gpuvalet.probe import host
+from gpuvalet.remote import slurm, ssh
+from gpuvalet.settings.home import Home
+from gpuvalet.store import sent
+
+_UNCONFIRMED = Reason("waiting", "sent to Slurm, which has not confirmed it")
+
+
+class Submission:
+    def __init__(
+        self,
+        home: Home,
+        cluster: Cluster,
+        request: Request,
+        commands: Sequence[tuple[Sequence[str], str | None]],
+        after: Sequence[str],
+        *,
+        hold: bool,
+    ) -> None:
+        """`commands` come with their names, and `after` are targets."""
+        translation.refuse_what_is_lost(request, cluster.options)
+        self._home, self._cluster, self._sent = home, cluster, Sent(home)
+        self._described = [(*shown(argv), checked_name(name)) for argv, name in commands]
+        before = self._unfinished_among(after)
+        self._request = replace(request, after=tuple(job.id for job in before))
+        _, summary, name = self._described[0]
+        self.script = translation.script_for([argv for argv, _ in commands])
+        self.options = translation.options_for(
+            request, cluster, name or summary.partition(" ")[0], len(commands),
+            self._sent.names_of(before, (DONE,)), hold=hold, now=time.time(),
+        )  # fmt: skip
+
+    @property
+    def command_line(self) -> str:
+        return shlex.join([*(["ssh", self._cluster.host] if self._cluster.host else []), "sbatch", *self.options])
+
+    def send(self, keep_s: float) -> Record:
+        """The ids and notes. Records of jobs that ended over `keep_s` ago are dropped."""
+        try:
+            home, here = self._home, os.getcwd()
+        except FileNotFoundError:
+            raise Failure("this folder no longer exists, so the job has nowhere to run.") from None
+        batch = self._written_down()
+        try:
+            batch, folder, warnings = slurm.submit(batch, self.options, self.script, self._folders(here))
+        except Failure as failure:
+            if isinstance(failure, ssh.Unreachable) and failure.has_begun:
+                advice = f"Slurm may have taken it: see `gpu jobs g{batch.jobs[0].id}` before you send it again."
+                raise Failure(failure.cause, advice) from None
+            sent.forget(home.sent, batch)
+            raise
+        sent.save(home.sent, batch)
+        for old in self._sent.batches.values():
+            if all(job.ended and job.ended < time.time() - keep_s for job in old.jobs):
+                sent.forget(home.sent, old)
+        where = f" at {batch.host}, in {folder}" if batch.host else ""
+        notes = [f"it is Slurm job {batch.slurm_id}{where}", *translation.notes_on(self._request)]
+        return {"ids": [job.id for job in batch.jobs], "notes": [*notes, *warnings.splitlines()[:5]]}
+
+    def _written_down(self) -> Batch:
+        taken = {"op": "take_ids", "count": len(self._described), "above": max(self._sent.jobs, default=0)}
+        first, uid, now = ask(self._home, taken)["first"], os.geteuid(), time.time()
+        user = host.user_name(uid)
+        jobs = tuple(
+            Job(first + task, first, user, uid, command, self._request, now, SLURM, summary, name, reason=_UNCONFIRMED)
+            for task, (command, summary, name) in enumerate(self._described)
+        )
+        batch = Batch(os.urandom(12).hex(), self._cluster.host, self._cluster.logs, jobs)
+        sent.save(self._home.sent, batch)
+        return batch
+
+    def _folders(self, here: str) -> list[str]:
+        """The same path, the same one below the home folder, and the configured one."""
+        if self._cluster.host is None:
+            return [here]
+        own = os.path.realpath(os.path.expanduser("~"))
+        below = [f"~/{here[len(own) + 1 :]}"] if f"{here}/".startswith(f"{own}/") else []
+        return [here, *below, *filter(None, [self._cluster.folder])]
+
+    def _unfinished_among(self, targets: Sequence[str]) -> list[Job]:
+        ids, rest = self._sent.split(targets)
+        if rest:
+            raise BadInput(
+                f"Slurm cannot express --after {rest[0]}, which is no job that you sent there.",
+                f"Use `gpu wait {rest[0]} && gpu submit ...`.",
+            )
+        jobs = self._sent.refresh(ids)
+        for job in jobs:
+            if job.finished and job.state != DONE:
+                raise Failure(f"job {job.id} is already {job.state}, so a job after it would never start.")
+            if not job.finished and self._sent.batches[job.group].host != self._cluster.host:
+                raise Failure(f"job {job.id} was sent to another cluster, so Slurm cannot wait for it.")
+        return [job for job in jobs if not job.finished]

@@ -1,0 +1,1 @@
+"""Record who used what, and report on it."""

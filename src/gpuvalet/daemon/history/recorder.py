@@ -1,0 +1,55 @@
+"""The recent past of the GPUs, in memory: every second or so for minutes, and every minute for hours."""
+
+import marshal
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from gpuvalet.model.frame import Tenant
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.policy.diagnosis.case import uses_of
+from gpuvalet.policy.occupancy import holders
+from gpuvalet.policy.services.holdings import key_of
+
+_FINE_STEP_S, _FINE_S = 0.9, 180.0
+_COARSE_STEP_S, _COARSE_FRAMES = 60.0, 360
+_MOST_TENANTS = 2000
+
+
+class Recorder:
+    def __init__(self) -> None:
+        # Frames are kept as bytes, a tenth of their size as objects.
+        self._fine: deque[tuple[float, bytes]] = deque()
+        self._coarse: deque[tuple[float, bytes]] = deque(maxlen=_COARSE_FRAMES)
+        self._tenants: dict[tuple[int, int, int], tuple[float, float, Tenant]] = {}  # first and last seen; oldest first
+
+    def add(self, snapshot: Snapshot) -> None:
+        now, cards = snapshot.time or 0, []
+        if self._fine and now < self._fine[-1][0]:  # the clock was set back
+            self._fine.clear()
+            self._coarse.clear()
+        for gpu in snapshot.gpus:
+            for each in holders(gpu):
+                first_seen, *_ = self._tenants.pop(key := (gpu.index, *key_of(each)), (now,))
+                tenant = Tenant(
+                    gpu.index, each.pid, each.user, each.command and each.command[:100], each.job, each.memory_mib
+                )
+                self._tenants[key] = first_seen, now, tenant
+            if not gpu.failure:
+                cards.append((gpu.index, gpu.utilization_pct, gpu.temperature_c, gpu.throttle, uses_of(gpu)))
+        while len(self._tenants) > _MOST_TENANTS:
+            del self._tenants[next(iter(self._tenants))]
+        if cards and (not self._fine or now >= self._fine[-1][0] + _FINE_STEP_S):
+            self._fine.append((now, marshal.dumps(cards)))
+        while self._fine and self._fine[0][0] < now - _FINE_S:
+            frame = self._fine.popleft()
+            if not self._coarse or frame[0] >= self._coarse[-1][0] + _COARSE_STEP_S:
+                self._coarse.append(frame)
+
+    def frames(self) -> Iterator[tuple[float, Any]]:
+        """As `model.frame.frame_from` takes them, oldest first."""
+        return ((time, marshal.loads(cards)) for time, cards in (*self._coarse, *self._fine))
+
+    def tenants(self, since: float = 0.0, until: float = float("inf")) -> list[Tenant]:
+        """Those that were seen at some time in between."""
+        return [tenant for first, last, tenant in self._tenants.values() if first <= until and last >= since]

@@ -1,0 +1,1 @@
+"""Start jobs, and follow each to its end."""

@@ -1,0 +1,136 @@
+"""The daemon's end of the spawner: started on the first order, let go when there have been none for a while."""
+
+import contextlib
+import marshal
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+
+import gpuvalet
+from gpuvalet.daemon.events import READABLE, WRITABLE, Events
+from gpuvalet.daemon.jobs.job_files import JobFiles
+from gpuvalet.daemon.log import log
+from gpuvalet.model.config import Config
+from gpuvalet.model.container_command import confined
+from gpuvalet.model.job import Job
+from gpuvalet.model.records import Record
+from gpuvalet.runtime.environment import job_environment
+
+_LINGER_S = 5
+# Isolated and without site, it starts in half the time, and nothing in the environment can put code into it.
+_PROGRAM = "import sys; sys.path.append(sys.argv[1]); from gpuvalet.runtime.spawner import main; main()"
+
+
+def order_for(job: Job, argv: list[str], launch: Record, files: JobFiles, config: Config) -> Record:
+    """All that a detached keeper is told."""
+    notes = [f"attempt {job.retried + 1} of {job.request.retries + 1}"] if job.retried else []
+    notes += [f"running on the CPU: {job.reason.text}"] if job.reason else []
+    container = confined(argv, job)
+    notes += [container.note] if container and container.note else []
+    return {
+        **launch,
+        "job": job.id,
+        "uid": job.uid,
+        "argv": container.argv if container else argv,
+        "engine": container and container.engine,
+        "label": job.label,
+        "environment": job_environment(job, launch["environment"]),
+        "log": files.log(job.id),
+        "run_file": files.run_file(job),
+        "scope": cgroup_name(job),
+        "preface": "; ".join(notes),
+        "time_s": job.request.time_s,
+        "grace_s": config.grace_s,
+        "preemption_grace_s": config.preemption_grace_s,
+        "cpus": job.request.cpus,
+        "ram_mib": job.request.ram_mib,
+    }
+
+
+def cgroup_name(job: Job) -> str:
+    return f"gpuvalet-{job.id}-{job.attempt}-{os.urandom(3).hex()}"
+
+
+class Spawner:
+    def __init__(self, events: Events, on_started: Callable[[int], None], on_lost: Callable[[], None]) -> None:
+        self._events, self._on_started, self._on_lost = events, on_started, on_lost
+        self._channel: socket.socket | None = None
+        self._unsent = bytearray()
+        self._received = b""
+        self._children: list[int] = []
+        self._last_use = 0.0
+
+    def warm_up(self) -> None:
+        self._last_use = time.monotonic()
+        if self._channel:
+            return
+        ours, theirs = socket.socketpair()
+        argv = [
+            sys.executable,
+            "-I",
+            "-S",
+            "-X",
+            "utf8",
+            "-c",
+            _PROGRAM,
+            os.path.dirname(gpuvalet.__path__[0]),
+            "keeper",
+        ]
+        try:
+            with theirs:
+                actions = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
+                # Whatever the daemon inherited as ignored, its jobs must not.
+                defaults = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+                pid = os.posix_spawn(
+                    argv[0], argv, {}, file_actions=actions, setsid=True, setsigdef=defaults, setsigmask=[]
+                )
+        except OSError as error:
+            ours.close()
+            log(f"cannot start the spawner: {error}")
+            return
+        self._children.append(pid)
+        ours.setblocking(False)
+        self._channel = ours
+        self._events.watch(ours.fileno(), self._exchange)
+
+    def order(self, order: Record) -> None:
+        self._exchange()  # which notices a spawner that has died
+        self.warm_up()
+        if self._channel:
+            data = marshal.dumps(order)
+            self._unsent += len(data).to_bytes(4, "big") + data
+            self._exchange()
+
+    def tidy(self, *, is_needed: bool) -> None:
+        if self._channel and not is_needed and time.monotonic() > self._last_use + _LINGER_S:
+            self._hang_up()
+        if len(self._children) > bool(self._channel):
+            self._children = [pid for pid in self._children if not os.waitpid(pid, os.WNOHANG)[0]]
+
+    def _exchange(self) -> None:
+        if self._channel is None:
+            return
+        try:
+            with contextlib.suppress(BlockingIOError):
+                if self._unsent:
+                    del self._unsent[: self._channel.send(self._unsent, socket.MSG_NOSIGNAL)]
+            with contextlib.suppress(BlockingIOError):
+                if not (chunk := self._channel.recv(65536)):
+                    raise ConnectionResetError
+                *lines, self._received = (self._received + chunk).split(b"\n")
+                for line in lines:
+                    self._on_started(int(line))
+        except OSError:
+            self._hang_up()
+            self._on_lost()
+        else:
+            self._events.watch(self._channel.fileno(), self._exchange, READABLE | (WRITABLE if self._unsent else 0))
+
+    def _hang_up(self) -> None:
+        if self._channel:
+            self._events.forget(self._channel.fileno())
+            self._channel.close()
+        self._channel, self._unsent, self._received = None, bytearray(), b""

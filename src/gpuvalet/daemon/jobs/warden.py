@@ -1,0 +1,44 @@
+"""Tell the owner of a job that is on a GPU it was not granted; or, if the admin has so chosen, stop it."""
+
+from dataclasses import replace
+
+from gpuvalet.daemon.jobs.supervisor import Supervisor
+from gpuvalet.daemon.ledger import Change, Ledger
+from gpuvalet.daemon.notices.notifier import Notifier
+from gpuvalet.model.config import Config
+from gpuvalet.model.event import Event
+from gpuvalet.model.notice import Notice
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.model.units import listed
+from gpuvalet.policy.scheduling import outcome
+from gpuvalet.policy.scheduling.trespass import trespassers
+
+_SURE_S = 1.0  # a library that only looks at each GPU is gone again by then
+
+
+class Warden:
+    def __init__(self, ledger: Ledger, supervisor: Supervisor, notifier: Notifier) -> None:
+        self._ledger, self._supervisor, self._notifier = ledger, supervisor, notifier
+        self._seen_since: dict[int, float] = {}
+        self._told: set[int] = set()
+
+    def step(self, snapshot: Snapshot, config: Config) -> None:
+        now = snapshot.time or 0
+        found = {job.id: (job, gpu, process) for job, gpu, process in trespassers(snapshot, self._ledger.running)}
+        self._seen_since = {job_id: self._seen_since.get(job_id, now) for job_id in found}
+        self._told &= self._ledger.running.keys()
+        for job, gpu, process in found.values():
+            if now < self._seen_since[job.id] + _SURE_S or outcome.is_being_stopped(job):
+                continue
+            granted = listed(grant.label for grant in job.grants) if job.grants else "no GPU"
+            text = f"its PID {process.pid} used {gpu.label}, and it was granted {granted}"
+            if config.stops_wrong_gpu:
+                reason = Reason(outcome.CANCELLING, f"stopped because {text}", f"See `gpu why {job.id}`.")
+                self._ledger.commit([Change(replace(job, reason=reason), "wrong_gpu")])
+                self._supervisor.look_at(job.id)
+                self._notifier.send(Notice("stopped", f"{job.title} was {reason.text}.", job.uid, until_read=True))
+            elif job.id not in self._told:
+                self._told.add(job.id)
+                self._ledger.record(Event("wrong_gpu", text, job=job.id, owner=job.uid, outcome="its owner was told"))
+                self._notifier.send(Notice("wrong_gpu", f"{job.title}: {text}. See `gpu why {job.id}`.", job.uid))

@@ -1,0 +1,1 @@
+"""Seat the kernels, and hold them and shared jobs to their limits."""

@@ -1,0 +1,127 @@
+"""Tell people what happened: decide who hears of each notice, and where."""
+
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+from gpuvalet.daemon.accounts import Accounts
+from gpuvalet.daemon.events import Events
+from gpuvalet.daemon.ledger import Ledger
+from gpuvalet.daemon.log import log, logged_failures
+from gpuvalet.daemon.notices.job_reporter import JobReporter
+from gpuvalet.daemon.notices.outbox import Endpoint, Outbox
+from gpuvalet.model.config import Config
+from gpuvalet.model.event import Event
+from gpuvalet.model.notice import MEMORY_HIGH, REPORT, Notice
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.model.text import printable
+from gpuvalet.model.urls import masked_url, scheme_of
+from gpuvalet.policy.notices import alarms
+from gpuvalet.policy.notices.pace import Pace
+from gpuvalet.runtime import terminals
+from gpuvalet.settings.home import Home
+from gpuvalet.store import journal, notices
+from gpuvalet.store.database import transaction
+
+_MOST_CHARS = 1000
+_A_TURN = 50
+# A sweep may fill and empty a card with every job. Each such episode is recorded, but not each is told.
+_ALARM_BURST, _ALARM_INTERVAL_S = 3, 3600.0
+
+
+class Notifier:
+    def __init__(self, home: Home, ledger: Ledger, accounts: Accounts, events: Events, clock: Callable[[], float]):
+        self._ledger, self._accounts, self._events, self._clock = ledger, accounts, events, clock
+        self._unsent: deque[Notice] = deque()
+        self._jobs = JobReporter(ledger)
+        self._episodes = frozenset[str](journal.fact(ledger.database, "alarms", ()))
+        self._paces: defaultdict[str, Pace] = defaultdict(lambda: Pace(_ALARM_BURST, _ALARM_INTERVAL_S))
+        self.outbox = Outbox(events, self._on_failure)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unsent) or self.outbox.is_busy or self._jobs.is_holding_back
+
+    def send(self, notice: Notice) -> None:
+        """Neither blocks nor fails. The notice leaves at the next `step`."""
+        self._unsent.append(notice)
+        self._events.wake_in(0)
+        if notice.until_read and notice.uid is not None:
+            with logged_failures(), transaction(self._ledger.database):
+                notices.add_unread(self._ledger.database, notice.uid, self._clock(), _text_of(notice))
+
+    def step(self, config: Config, snapshot: Snapshot | None) -> None:
+        """Once a turn. `snapshot` is None unless a new one has just come."""
+        if snapshot:
+            self._raise_alarms(config, snapshot)
+        for notice in self._jobs.due():
+            self.send(notice)
+        for _ in range(min(len(self._unsent), _A_TURN)):
+            self._route(self._unsent.popleft(), config)
+        if self._unsent:
+            self._events.wake_in(0)
+        self.outbox.step()
+
+    def take_unread(self, uid: int) -> tuple[str, ...]:
+        """Each begins with its time."""
+        unread = notices.unread(self._ledger.database, uid)
+        if unread:
+            with logged_failures(), transaction(self._ledger.database):
+                notices.forget_unread(self._ledger.database, uid)
+        return tuple(f"{time.strftime('%b %-d %H:%M', time.localtime(moment))}: {text}" for moment, text in unread)
+
+    def _route(self, notice: Notice, config: Config) -> None:
+        database, text = self._ledger.database, _text_of(notice)
+        concerned, muted = {notice.uid, *notice.others}, notices.who_muted(database, notice.kind)
+
+        def hears(uid: int, *, of_everyone: bool = False) -> bool:
+            if uid in muted or uid in concerned:
+                return uid not in muted
+            return (notice.for_admins or of_everyone) and self._accounts.of(uid).is_admin(config)
+
+        def told(uid: int) -> str:
+            return self._accounts.told(uid, text, config, begins_with_own=uid == notice.uid)
+
+        endpoints = [
+            Endpoint(url, os.geteuid()) for url in config.notify.urls if notice.kind not in config.notify.muted
+        ]
+        for own in notices.urls(database):
+            if hears(own.uid, of_everyone=own.everyone):
+                endpoints.append(Endpoint(own.url, own.uid, own.id))
+        # A channel that several have named gets it once.
+        for endpoint in {endpoint.url: endpoint for endpoint in reversed(endpoints)}.values():
+            self.outbox.post(endpoint, notice.kind, told(endpoint.uid))
+        for uid in filter(hears, terminals.logged_in() if notice.on_terminals else ()):
+            terminals.tell(uid, told(uid), is_routine=notice.is_routine)
+
+    def _raise_alarms(self, config: Config, snapshot: Snapshot) -> None:
+        episodes, begun = alarms.review(snapshot, list(self._ledger.running.values()), self._episodes, config.notify)
+        if episodes == self._episodes:
+            return
+        self._episodes = episodes
+        with logged_failures():  # a full disk must not silence them
+            events = (Event(alarm.kind, f"it {alarm.reason}", target=alarm.label) for alarm in begun)
+            self._ledger.record(*events, facts={"alarms": sorted(episodes)})
+        for alarm in begun:
+            if self._paces[alarm.episode].allows(time.monotonic()):
+                text, is_hardware = f"{alarm.label} {alarm.reason}.", alarm.kind != MEMORY_HIGH
+                self.send(Notice(alarm.kind, text, for_admins=is_hardware, others=alarm.uids, is_routine=True))
+
+    def _on_failure(self, endpoint: Endpoint, failure: str, is_first: bool) -> None:
+        """Anyone may read the events, so they say less of the URL than the log does."""
+        is_own = endpoint.id is not None
+        whose = f"URL {endpoint.id} of {self._accounts.of(endpoint.uid).user}" if is_own else masked_url(endpoint.url)
+        log(f"a notification to {whose} was not delivered: {failure}")
+        if is_first:
+            target = f"{f'URL {endpoint.id}' if is_own else 'notify.urls'} ({scheme_of(endpoint.url)})"
+            owner = endpoint.uid if is_own else None
+            with logged_failures():
+                self._ledger.record(
+                    Event("notify_failed", failure, target=target, owner=owner, outcome="not delivered")
+                )
+
+
+def _text_of(notice: Notice) -> str:
+    text = notice.text[:_MOST_CHARS]
+    return "\n".join(map(printable, text.split("\n") if notice.kind == REPORT else [text]))

@@ -1,0 +1,1 @@
+"""Take memory back: by rule, or as a person has agreed."""

@@ -1,0 +1,69 @@
+"""`gpuvalet.claim`: a foreground job whose command is its keeper, and which ends while that process lives on.
+
+Its end is a line in its run file, as for any job, so the process can also write it while no daemon listens.
+"""
+
+import os
+from collections.abc import Generator
+from dataclasses import replace
+
+from gpuvalet.daemon.ledger import Change
+from gpuvalet.daemon.requests import foreground, intake
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.server import Replies
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.job import CANCELLED, QUEUED, Job
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.records import to_record
+from gpuvalet.model.run_record import EXITED, STOPPED
+from gpuvalet.policy.scheduling import outcome
+from gpuvalet.runtime import run_file
+from gpuvalet.store import jobs
+
+
+def claim(call: Call) -> Replies:
+    granted = yield from foreground.run(call, is_claim=True)
+    if not (job := _own(call)):
+        raise Failure("only the process that made a claim may hold it.")
+    return {**granted, "fd": foreground.opened_run_file(call, job)}
+
+
+def unclaim(call: Call) -> Replies:
+    """The reply says why the claim was stopped, if it was, and whether the process will be ended for it."""
+    daemon, ledger = call.daemon, call.daemon.ledger
+    if not _own(call):  # the request that it takes back may itself be waiting for this sample
+        yield from daemon.observer.fresh()
+    job = _own(call)
+    is_doomed = bool(job and not job.finished and outcome.is_being_stopped(job) and (yield from _is_on_its_gpus(call)))
+    job = _own(call)
+    if job is None or job.finished:
+        return {"stopped": None}
+    if job.state == QUEUED:
+        reason = Reason(outcome.CANCELLING, f"cancelled by {job.user}")
+        given_up = replace(job, state=CANCELLED, reason=reason, ended=daemon.clock())
+        ledger.commit([Change(given_up, "cancel", job.uid)])
+        return {"stopped": None}
+    stopped = job.reason if outcome.is_being_stopped(job) else None
+    if not is_doomed:
+        record = foreground.opened_run_file(call, job)
+        run_file.note_exit(record, call.whole("exit_code", 0, 255) or 0, STOPPED if stopped else EXITED)
+        if not stopped:  # what the block started is then left to run
+            run_file.note_swept(record)
+        os.close(record)
+        daemon.supervisor.look_at(job.id)
+    return {"stopped": stopped and to_record(stopped), "is_doomed": is_doomed}
+
+
+def _own(call: Call) -> Job | None:
+    ledger = call.daemon.ledger
+    found = ledger.find(jobs.ids_for_token(ledger.database, call.caller.uid, intake.token_of(call))[:1])
+    return next((job for job in found if job.is_claim and job.keeper == call.peer.process), None)
+
+
+def _is_on_its_gpus(call: Call) -> Generator[None, None, bool]:
+    """A process cannot give its CUDA context back, so leaving the block would not make the stop hold."""
+    snapshot = yield from call.daemon.observer.fresh()
+    job = _own(call)
+    devices = [device for device in snapshot.devices if job and any(grant.is_on(device) for grant in job.grants)]
+    pids = {process.pid for device in devices for process in device.processes or ()}
+    return bool(job and job.keeper and job.keeper.pid in pids)

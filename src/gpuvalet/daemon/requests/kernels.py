@@ -1,0 +1,117 @@
+"""Wrapped kernels. Each request is about the caller's own process, or the kernel that it runs under."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpuvalet.daemon.requests.call import Call
+from gpuvalet.daemon.server import Replies
+from gpuvalet.model import variables
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.job import Grant
+from gpuvalet.model.records import Record
+from gpuvalet.model.seat import ACTIVE, HELD, Seat
+from gpuvalet.model.snapshot import Snapshot
+from gpuvalet.model.units import MAX_GPUS
+from gpuvalet.policy.kernels import seating
+from gpuvalet.policy.kernels.threads import threads_for
+from gpuvalet.probe import host, procfs
+from gpuvalet.probe.identity import living
+from gpuvalet.runtime import environment, tree
+
+KERNELS_A_USER = 256
+
+
+def start(call: Call) -> Replies:
+    """The caller is about to become a kernel. It is not kept waiting for a new sample, since nothing counts yet."""
+    daemon, caller, process = call.daemon, call.caller, call.peer.process
+    if process is None or procfs.uid(process.pid) != caller.uid:
+        raise Failure("the daemon cannot see this process.")
+    visible = None if call.message.get("visible") is None else call.words("visible", MAX_GPUS)
+    names = None if visible is None else tuple(name[:80] for name in visible)
+    notebook = call.text("notebook", 64) or ""
+    snapshot = daemon.observer.snapshot or (yield from daemon.observer.fresh())
+    if sum(seat.uid == caller.uid and bool(living(seat.process)) for seat in daemon.seats) >= KERNELS_A_USER:
+        raise Failure(f"you have {KERNELS_A_USER} kernels running.")
+    seat = Seat(process, caller.uid, caller.user, host.uptime_s(), visible=names, notebook=notebook)
+    found = _place(call, seat, snapshot, may_move=True)
+    if isinstance(found, str):  # a refusal is always based on a new look
+        snapshot = yield from daemon.observer.fresh()
+        found = _place(call, seat, snapshot, may_move=True)
+    daemon.usher.put(replace(seat, grant=found if isinstance(found, Grant) else None))
+    return _terms(call, found, snapshot) | {"farewell": daemon.usher.farewell(seat)}
+
+
+def take_seat(call: Call) -> Replies:
+    """A framework is being imported, or starts CUDA. From here on the share counts."""
+    _own_seat(call)
+    snapshot = yield from call.daemon.observer.fresh()
+    seat, may_move = _own_seat(call), call.get("may_move", False)
+    if seat.grant and seat.state == ACTIVE:
+        return _terms(call, seat.grant, snapshot)
+    may_move = may_move and not seating.uses_of(snapshot, [seat])[seat.key]
+    found = seat.grant if seat.grant and seat.state == HELD else _place(call, seat, snapshot, may_move=may_move)
+    if isinstance(found, Grant):
+        call.daemon.usher.put(replace(seat, grant=found, state=HELD, since=host.uptime_s()))
+    elif may_move:
+        call.daemon.usher.put(replace(seat, grant=None))
+    elif seat.grant:
+        note = f"this notebook cannot use its GPU because {found}. Try again, or restart the kernel to run elsewhere."
+        return _terms(call, seat.grant, snapshot) | {"note": note}
+    return _terms(call, found, snapshot)
+
+
+def was_told(call: Call) -> Record:
+    """The kernel has shown why its predecessor was stopped."""
+    seat = call.daemon.usher.seats.get((call.whole("pid", 1, 1 << 30) or 0, call.whole("ticks", 0, 1 << 62) or 0))
+    if seat and seat.uid == call.caller.uid:
+        call.daemon.usher.set_farewell(seat, None)
+    return {"done": True}
+
+
+def list_kernels(call: Call) -> Replies:
+    snapshot = yield from call.daemon.observer.fresh()
+    seats = call.daemon.seats
+    uses = seating.uses_of(snapshot, seats)
+    rows = [
+        {
+            "pid": seat.process.pid,
+            "user": seat.user,
+            "gpu": seat.grant and seat.grant.index,
+            "mig": seat.grant and seat.grant.mig,
+            "state": seat.state if seat.grant else "cpu",
+            "share_mib": seat.share_mib or None,
+            "memory_mib": None
+            if None in (sizes := [p.memory_mib for _, p in uses[seat.key]])
+            else sum(filter(None, sizes)),
+        }
+        for seat in seats
+    ]
+    return {"kernels": rows}
+
+
+def _own_seat(call: Call) -> Seat:
+    seats = call.daemon.usher.seats
+    for process in tree.lineage(call.peer.process) if call.peer.process else ():
+        seat = seats.get((process.pid, process.start_ticks))
+        if seat and seat.uid == call.caller.uid:
+            return seat
+    raise Failure("this process is not part of a wrapped kernel.")
+
+
+def _place(call: Call, seat: Seat, snapshot: Snapshot, *, may_move: bool) -> Grant | str:
+    return seating.place(seat, call.daemon.usher.hall(call.daemon.config, snapshot, [seat]), may_move=may_move)
+
+
+def _terms(call: Call, found: Grant | str, snapshot: Snapshot) -> Record:
+    grants = [found] if isinstance(found, Grant) else []
+    threads = call.daemon.config.tiers.kernel_threads or threads_for(sum(g.memory_mib or 0 for g in grants), snapshot)
+    fixed = environment.cuda_variables(grants) | environment.share_variables(grants)
+    fixed[variables.KERNEL_GPU] = fixed["CUDA_VISIBLE_DEVICES"]
+    note = None
+    if isinstance(found, str):
+        note = fixed[variables.KERNEL_NOTE] = (
+            f"this notebook runs on the CPU, because {found}. "
+            "Restart the kernel to try again, or queue the work with `gpu submit`."
+        )
+    return {"variables": fixed, "defaults": environment.share_defaults(grants, threads), "note": note}

@@ -1,0 +1,62 @@
+"""A user's room in a shared daemon's database, which no disk quota counts."""
+
+import contextlib
+import os
+from collections.abc import Generator
+
+from gpuvalet.daemon.core import Daemon
+from gpuvalet.daemon.server import AGAIN
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.records import Record
+from gpuvalet.model.units import format_memory
+from gpuvalet.store import crowding, retention
+from gpuvalet.store.database import transaction
+
+MOST_BYTES = 1 << 30
+
+
+def take(daemon: Daemon, uid: int, size: int) -> Generator[Record | None, None, None]:
+    """Count `size` bytes as the user's, if need be in place of their oldest finished jobs. Store them with no pause."""
+    rations = daemon.accounts.rations
+    while uid in rations.being_counted:
+        yield None
+    if not daemon.shared or crowding.used_bytes(daemon.ledger.database) + size <= MOST_BYTES:
+        rations.stored_bytes.pop(uid, None)
+        return
+    # The tally does not see what retention removes, so it is too high if anything, and is then made anew.
+    if rations.stored_bytes.get(uid, MOST_BYTES) + size > MOST_BYTES:
+        rations.being_counted.add(uid)
+        try:
+            rations.stored_bytes[uid] = yield from _clear(daemon, uid, MOST_BYTES * 3 // 4 - size)
+        finally:
+            rations.being_counted.discard(uid)
+            daemon.events.wake_in(0)
+    if rations.stored_bytes[uid] + size > MOST_BYTES:
+        raise Failure(
+            f"your queued jobs' commands and environments may take {format_memory(MOST_BYTES >> 20)}.",
+            "Wait for some or cancel them. The jobs of one sweep share an environment.",
+        )
+    rations.stored_bytes[uid] += size
+
+
+def _clear(daemon: Daemon, uid: int, wanted_bytes: int) -> Generator[Record, None, int]:
+    """Returns how much the user has left on record."""
+    database, stored = daemon.ledger.database, 0
+    for page in crowding.footprints(database, uid):
+        stored += sum(each.size for each in page)
+        yield AGAIN
+    for page in crowding.footprints(database, uid):
+        if stored <= wanted_bytes:
+            break
+        gone = []
+        for each in page:
+            if each.is_finished and stored > wanted_bytes:
+                gone.append((each.job, each.submission))
+                stored -= each.size
+        with transaction(database):
+            retention.forget_jobs(database, gone)
+            for job_id, _ in gone:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(daemon.files.log(job_id))
+        yield AGAIN
+    return stored

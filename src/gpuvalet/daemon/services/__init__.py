@@ -1,0 +1,1 @@
+"""Move services aside, and bring them back."""

@@ -1,0 +1,1 @@
+"""Jupyter: wrapped kernels, the magics, and notebooks as jobs."""

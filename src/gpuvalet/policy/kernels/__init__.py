@@ -1,0 +1,1 @@
+"""Where a kernel sits, its threads, and who is over their share."""

@@ -1,0 +1,186 @@
+"""Who is over their share or their time: whom to warn, whose cell to interrupt, and whom to stop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from gpuvalet.model.holder import PROCESS, Holder
+from gpuvalet.model.job import Job
+from gpuvalet.model.seat import OPEN, Seat
+from gpuvalet.model.snapshot import MPS, Gpu, Process, Snapshot
+from gpuvalet.model.tiers import Tiers
+from gpuvalet.model.units import format_exact_duration, format_memory
+from gpuvalet.policy import occupancy
+from gpuvalet.policy.kernels import seating
+
+WARN, INTERRUPT, STOP = "warn", "interrupt", "stop"
+OVER_SHARE, LONG_COMPUTATION, IDLE_KERNEL = "over_share", "long_computation", "idle_kernel"
+MORE_MEMORY = "Ask for more with --mem, or use a smaller batch."
+
+_SURE_S = 1.0
+_SLACK_MIB, _SLACK = 64, 0.02  # an allocator rounds up
+_BREAK_S = 30.0  # a shorter pause, as between epochs, does not end a computation
+_DEAF_S = 30.0  # for an interrupt to take effect
+_FORGET_S = 600.0  # so that use that hovers at the share is warned of once
+
+Subject = tuple[int, int] | int  # a kernel or a job
+
+
+@dataclass(frozen=True)
+class Case:
+    """One subject's standing under one rule. Times are on the boot clock."""
+
+    since: float
+    seen: float  # last at fault
+    warned: float | None = None
+    interrupted: float | None = None
+    stop_at: float | None = None  # as it was told
+
+
+@dataclass(frozen=True)
+class Step:
+    subject: Subject
+    rule: str
+    action: str
+    fault: str  # "it ..."
+    outlook: str = ""  # of a warning: what will follow
+    advice: str = ""
+
+
+Cases = Mapping[tuple[Subject, str], Case]
+
+
+def review(
+    snapshot: Snapshot,
+    seats: Sequence[Seat],
+    jobs: Iterable[Job],
+    holders: Sequence[Holder],
+    cases: Cases,
+    tiers: Tiers,
+    now: float,
+) -> tuple[Cases, list[Step]]:
+    """The cases after one more sample. `holders` are needed only under `interactive.idle`."""
+    review, uses = _Review(cases, tiers, now), seating.uses_of(snapshot, seats)
+    for job in jobs:
+        review.share(job.id, fault_of_job(job, snapshot), MORE_MEMORY)
+    for seat in seats:
+        places = uses[seat.key]
+        review.share(seat.key, *_fault_of_kernel(seat, uses))
+        if tiers.compute_s:
+            review.computation(seat.key, tiers.compute_s, any(_is_computing(*place) for place in places))
+        if tiers.idle_s:
+            review.idleness(seat.key, tiers.idle_s, holders_under(places, holders))
+    return review.cases, review.steps
+
+
+def holders_under(places: Sequence[tuple[Gpu, Process]], holders: Sequence[Holder]) -> list[Holder]:
+    keys = {process.lineage[0] for _, process in places}
+    return [holder for holder in holders if holder.kind == PROCESS and holder.members[0] in keys]
+
+
+class _Review:
+    def __init__(self, before: Cases, tiers: Tiers, now: float) -> None:
+        self._before, self._tiers, self._now = before, tiers, now
+        self.cases: dict[tuple[Subject, str], Case] = {}
+        self.steps: list[Step] = []
+
+    def share(self, subject: Subject, fault: str | None, advice: str) -> None:
+        key, now, tiers = (subject, OVER_SHARE), self._now, self._tiers
+        case = self._before.get(key)
+        if not fault:
+            # Where a stop may follow, each episode gets its own warning and grace.
+            if case and case.warned is not None and not tiers.stops_over_share and now < case.seen + _FORGET_S:
+                self.cases[key] = case
+            return
+        case = replace(case, seen=now) if case else Case(now, now)
+        is_told = case.stop_at is not None if tiers.stops_over_share else case.warned is not None
+        if not is_told and now >= case.since + _SURE_S:
+            case = replace(case, warned=now, stop_at=now + tiers.over_share_grace_s if tiers.stops_over_share else None)
+            grace = format_exact_duration(tiers.over_share_grace_s)
+            outlook = f"it will be stopped in {grace} unless that ends" if tiers.stops_over_share else ""
+            self.steps.append(Step(subject, OVER_SHARE, WARN, fault, outlook, advice))
+        elif tiers.stops_over_share and case.stop_at is not None and now >= case.stop_at:
+            self.steps.append(Step(subject, OVER_SHARE, STOP, fault, advice=advice))
+        self.cases[key] = case
+
+    def computation(self, subject: Subject, limit_s: float, is_computing: bool) -> None:
+        key, now, tiers = (subject, LONG_COMPUTATION), self._now, self._tiers
+        case, limit = self._before.get(key), format_exact_duration(limit_s)
+        if not is_computing:
+            if case and case.interrupted is None and now < case.seen + min(_BREAK_S, limit_s / 4):
+                self.cases[key] = case
+            return
+        case = replace(case, seen=now) if case else Case(now, now)
+        advice = "Send longer work to the queue: `gpu submit NOTEBOOK.ipynb`, or `gpu submit SCRIPT.py`."
+        if case.warned is None:
+            if now >= case.since + limit_s - self._lead_s(limit_s):
+                case = replace(case, warned=now)
+                fault = f"it is near the limit of {limit} for one GPU computation in a notebook"
+                outlook = self._outlook("its cell will be interrupted", limit_s)
+                self.steps.append(Step(subject, LONG_COMPUTATION, WARN, fault, outlook, advice))
+        elif case.interrupted is None:
+            if tiers.stops_kernels and now >= case.warned + self._lead_s(limit_s):
+                case = replace(case, interrupted=now)
+                fault = f"it had computed on the GPU for {limit}, the limit in a notebook"
+                self.steps.append(Step(subject, LONG_COMPUTATION, INTERRUPT, fault, advice=advice))
+        elif tiers.stops_kernels and now >= case.interrupted + min(_DEAF_S, limit_s):
+            fault = f"it computed for more than {limit}, the limit in a notebook, and went on when interrupted"
+            self.steps.append(Step(subject, LONG_COMPUTATION, STOP, fault, advice=advice))
+        self.cases[key] = case
+
+    def idleness(self, subject: Subject, limit_s: float, holders: Sequence[Holder]) -> None:
+        key, now, limit = (subject, IDLE_KERNEL), self._now, format_exact_duration(limit_s)
+        if not holders or any(each.bar or (each.idle_s or 0) < limit_s - self._lead_s(limit_s) for each in holders):
+            return
+        case = self.cases[key] = self._before.get(key) or Case(now, now, warned=now)
+        if key not in self._before:
+            fault = f"it is near the limit of {limit} for holding GPU memory while idle"
+            outlook = self._outlook("its kernel will be stopped", limit_s)
+            self.steps.append(Step(subject, IDLE_KERNEL, WARN, fault, outlook, "Compute something to keep it."))
+        elif self._tiers.stops_kernels and now >= case.since + self._lead_s(limit_s):
+            self.steps.append(Step(subject, IDLE_KERNEL, STOP, f"it had held GPU memory while idle for {limit}"))
+
+    def _lead_s(self, limit_s: float) -> float:
+        """How long before a limit its warning comes. The act follows the warning by as much, even a late one."""
+        return min(self._tiers.warning_s, limit_s / 2)
+
+    def _outlook(self, act: str, limit_s: float) -> str:
+        return f"{act} in {format_exact_duration(self._lead_s(limit_s))}" if self._tiers.stops_kernels else ""
+
+
+def _is_computing(device: Gpu, process: Process) -> bool:
+    if process.utilization_pct is not None and process.kind != MPS:
+        return process.utilization_pct > 0
+    return bool(device.utilization_pct) and len(device.processes or ()) == 1
+
+
+def _excess(used_mib: int, share_mib: int, label: str) -> str | None:
+    if used_mib <= share_mib + max(_SLACK_MIB, _SLACK * share_mib):
+        return None
+    return f"it uses {format_memory(used_mib)} on {label}, and its share is {format_memory(share_mib)}"
+
+
+def fault_of_job(job: Job, snapshot: Snapshot) -> str | None:
+    def excesses() -> Iterator[str | None]:
+        for grant in job.grants:
+            processes = (each for gpu in snapshot.devices if grant.is_on(gpu) for each in gpu.processes or ())
+            if grant.memory_mib:
+                used_mib = sum(each.memory_mib or 0 for each in processes if each.job == job.id)
+                yield _excess(used_mib, grant.memory_mib, grant.label)
+
+    return next(filter(None, excesses()), None)
+
+
+def _fault_of_kernel(seat: Seat, uses: seating.Uses) -> tuple[str | None, str]:
+    """With the advice."""
+    for device, process in uses[seat.key]:
+        if not (seat.grant and seat.grant.is_on(device)) and not occupancy.is_infrastructure(process):
+            given = seat.grant.label if seat.grant else "no GPU"
+            return f"it uses {device.label}, and was given {given}", "Leave CUDA_VISIBLE_DEVICES as it is, and restart."
+    if not seat.grant or not uses[seat.key]:
+        return None, ""
+    if seat.state == OPEN:
+        return f"it began to use {seat.grant.label} when that had no room for it", "Restart the kernel."
+    advice = "Use a smaller batch or model, or ask the queue for more: `gpu submit --mem SIZE`."
+    return _excess(seating.used_mib(seat, uses), seat.share_mib, seat.grant.label), advice

@@ -1,0 +1,1 @@
+"""What is idle, and what may be ended for its memory."""

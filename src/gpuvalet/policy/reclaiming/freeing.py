@@ -1,0 +1,118 @@
+"""Which holders to end, so that a GPU has room at the least harm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpuvalet.model.holder import ORPHAN, SERVICE, UNREACHABLE, Holder, Survey
+from gpuvalet.model.snapshot import Gpu
+from gpuvalet.policy.reclaiming.eligibility import may_end
+
+LOST = "lost"  # the code of the remark on memory that no process accounts for
+_BUSY_TIER = 3
+
+
+@dataclass(frozen=True)
+class Target:
+    """So much free memory on a GPU; with neither figure, a GPU that nothing holds."""
+
+    memory_mib: int | None = None
+    memory_pct: float | None = None
+
+    def mib_on(self, device: Gpu) -> int | None:
+        if self.memory_pct is None:
+            return self.memory_mib
+        return int(((device.memory_total_mib or 0) - (device.memory_reserved_mib or 0)) * self.memory_pct / 100)
+
+
+@dataclass(frozen=True)
+class Plan:
+    devices: tuple[Gpu, ...]
+    chosen: tuple[Holder, ...]
+    reaches: bool
+
+
+def plan_for(survey: Survey, devices: Sequence[Gpu], target: Target, *, force: bool = False) -> Plan:
+    """Reach the target on every one of the devices. An amount that cannot be reached ends nobody."""
+    chosen: list[Holder] = []
+    for device in devices:
+        rest = [holder for holder in candidates(survey, [device], force=force) if holder not in chosen]
+        needed_mib = target.mib_on(device)
+        if needed_mib is None:
+            chosen += rest
+            continue
+        rest = [holder for holder in rest if holder.mib_on(device)]
+        while rest and (short_mib := needed_mib - free_after(device, chosen)) > 0:
+            mildest = [holder for holder in rest if _tier(holder) == _tier(rest[0])]
+            enough = next((holder for holder in mildest if holder.mib_on(device) >= short_mib), None)
+            chosen.append(enough or max(mildest, key=lambda holder: holder.mib_on(device)))
+            rest.remove(chosen[-1])
+
+    def reaches(some: Sequence[Holder]) -> bool:
+        return all(is_met(survey, device, target, some) for device in devices)
+
+    if target == Target():
+        return Plan(tuple(devices), tuple(sorted(chosen, key=_harm)), reaches(chosen))
+    if not reaches(chosen):
+        return Plan(tuple(devices), (), False)
+    for holder in sorted(chosen, key=_harm, reverse=True):  # a late, large one can make earlier ones needless
+        if reaches(fewer := [other for other in chosen if other is not holder]):
+            chosen = fewer
+    return Plan(tuple(devices), tuple(sorted(chosen, key=_harm)), True)
+
+
+def plans_by_harm(survey: Survey, devices: Sequence[Gpu], target: Target, *, force: bool = False) -> list[Plan]:
+    """A plan for each device on which the target can be reached, the mildest first."""
+
+    def harm(plan: Plan) -> tuple[object, ...]:
+        harms = sorted(map(_harm, plan.chosen), reverse=True)
+        return [each[0] for each in harms], harms
+
+    plans = [plan_for(survey, [device], target, force=force) for device in devices]
+    return sorted((plan for plan in plans if plan.reaches), key=harm)
+
+
+def forgotten(survey: Survey) -> Plan:
+    """Every orphan and idle holder. Services are there on purpose."""
+    chosen = [holder for holder in candidates(survey, survey.devices) if holder.kind != SERVICE]
+    return Plan(survey.devices, tuple(chosen), True)
+
+
+def candidates(survey: Survey, devices: Sequence[Gpu], *, force: bool = False) -> list[Holder]:
+    """Those that may be ended, the mildest first. Nothing is taken from a GPU whose state is unknown."""
+    known = [device for device in devices if not device.failure]
+    allowed = [holder for holder in survey.holders if may_end(holder, force=force) and any(map(holder.is_on, known))]
+    return sorted(allowed, key=_harm)
+
+
+def free_after(device: Gpu, ended: Sequence[Holder]) -> int:
+    free_mib = (device.memory_free_mib or 0) + sum(holder.mib_on(device) for holder in ended)
+    return min(free_mib, device.memory_total_mib or free_mib)
+
+
+def is_met(survey: Survey, device: Gpu, target: Target, ended: Sequence[Holder] = ()) -> bool:
+    if device.failure or device.memory_free_mib is None:
+        return False
+    if (needed_mib := target.mib_on(device)) is not None:
+        return free_after(device, ended) >= needed_mib
+    staying = [holder for holder in survey.holders if holder.is_on(device) and holder not in ended]
+    if any(holder.kind == ORPHAN and holder.is_on(device) for holder in ended):
+        return all(each.bar and each.bar.code == UNREACHABLE for each in staying)  # their dead parent goes with them
+    return not staying and not lost_on(survey, device)
+
+
+def lost_on(survey: Survey, device: Gpu) -> int:
+    return sum(
+        each.gpu.memory_mib or 0 for each in survey.remarks if each.reason.code == LOST and each.gpu.is_on(device)
+    )
+
+
+def _tier(holder: Holder) -> tuple[int, int]:
+    return _BUSY_TIER if holder.bar else {SERVICE: 0, ORPHAN: 1}.get(holder.kind, 2), holder.rank
+
+
+def _harm(holder: Holder) -> tuple[tuple[int, int], int, int, int]:
+    """Within a tier: the most hours idle first, then the smallest."""
+    hours = -1 if holder.idle_s is None else int(holder.idle_s // 3600)
+    return _tier(holder), -hours, holder.memory_mib or 0, holder.pid

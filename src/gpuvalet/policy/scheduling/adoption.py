@@ -1,0 +1,54 @@
+"""What an adopted process is granted: what it has already."""
+
+from gpuvalet.model.config import Config
+from gpuvalet.model.job import Grant, Request
+from gpuvalet.model.process_id import ProcessId
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.snapshot import Process, Snapshot
+from gpuvalet.model.units import format_memory
+from gpuvalet.policy.occupancy import holders
+from gpuvalet.policy.scheduling.board import Board
+from gpuvalet.policy.scheduling.state import State
+
+
+def grants_for(
+    root: ProcessId, user: str, request: Request, snapshot: Snapshot, state: State, config: Config, now: float
+) -> tuple[Grant, ...] | Reason:
+    """The GPUs that it or its children are on, and those that the request names: whole where it is alone there."""
+
+    def is_own(process: Process) -> bool:
+        return (root.pid, root.start_ticks) in process.lineage
+
+    if snapshot.failure:
+        return snapshot.failure
+    for name in request.gpu_ids:
+        if not any(device.is_called(name) for device in snapshot.devices):
+            return Reason("no_gpu", f"there is no GPU {name} here.", "`gpu` lists them; name a MIG instance by UUID.")
+    grants = []
+    for room in Board.of(snapshot, config, state.running, state.bookings).rooms:
+        device = room.device
+        own = [process for process in device.processes or () if is_own(process)]
+        if not own and not any(map(device.is_called, request.gpu_ids)):
+            continue
+        if room.closed and not own:
+            return Reason("no_room", f"{device.label} is {room.closed}.", "Choose another.")
+        if not own and (booking := room.booking_against(user, now, now)):
+            return Reason("no_room", f"{device.label} is booked by {booking.user}.", "Choose another.")
+        if whole := next((job for job, grant in room.tenants if grant.memory_mib is None), None):
+            return Reason(
+                "no_room", f"{device.label} is granted to {whole.title}.", "Adopt it once that job has ended."
+            )
+        used_mib = sum(process.memory_mib or 0 for process in own)
+        claim_mib = room.need_mib(request)
+        if claim_mib is None and (room.tenants or not all(map(is_own, holders(device)))):
+            if not used_mib:
+                return Reason("no_room", f"{device.label} is in use by others.", "Say what it needs with --mem.")
+            claim_mib = used_mib
+        if claim_mib is not None and claim_mib - used_mib > max(room.available_mib, 0):
+            most = format_memory(used_mib + max(room.available_mib, 0))
+            return Reason("no_room", f"{device.label} has only {most} for it.", "Ask for less.")
+        grants.append(Grant.of(device, claim_mib))
+    if not grants:
+        advice = "Name the one that it will use with --gpu-ids, or pass --gpus 0."
+        return Reason("no_gpu", f"process {root.pid} is on no GPU.", advice)
+    return tuple(grants)

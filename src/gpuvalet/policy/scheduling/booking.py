@@ -1,0 +1,65 @@
+"""Which GPUs a booking gets, and who is on a booked GPU that should not be."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuvalet.model.config import Config, Limits
+from gpuvalet.model.job import Booking, Grant, Request
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.snapshot import Gpu, Process, Snapshot
+from gpuvalet.model.units import listed, plural
+from gpuvalet.policy import occupancy
+from gpuvalet.policy.scheduling.board import Board, Room
+from gpuvalet.policy.scheduling.placement import choose
+from gpuvalet.policy.scheduling.state import State
+
+
+def place_booking(
+    request: Request, user: str, span: tuple[float, float], snapshot: Snapshot, state: State, config: Config, now: float
+) -> tuple[Grant, ...] | Reason:
+    start, end = span
+    most = state.limits.get(user, Limits()).gpus
+    overlapping = [other for other in state.bookings if other.user == user and other.start < end and start < other.end]
+    moments = [max(other.start, start) for other in overlapping]
+    booked = max(
+        (sum(len(other.grants) for other in overlapping if other.start <= at < other.end) for at in moments), default=0
+    )
+    if most is not None and booked + request.gpus > most:
+        text = f"{user} may hold {plural(most, 'GPU')} at once, and has booked {booked} for that time."
+        return Reason("limit", text, "Cancel a booking, or book another time.")
+
+    def obstacle(room: Room) -> str | None:
+        if room.closed:
+            return f"{room.device.label} is {room.closed}"
+        for other in room.bookings:
+            if other.start < end and start < other.end:
+                return f"{room.device.label} is booked by {other.user} (booking {other.id})"
+        for job, _ in room.tenants:
+            expected_s = state.history.duration_s(job) or config.default_estimate_s
+            if job.user != user and (start <= now or (job.started or now) + expected_s > start):
+                return f"{room.device.label} is held by {job.title}{' until after that' if start > now else ''}"
+        return None
+
+    def cost(room: Room) -> int:
+        return any(process.user != user for process in occupancy.holders(room.device)) + room.has_outsiders
+
+    suited = [room for room in Board.of(snapshot, config, state.running, state.bookings).rooms if room.suits(request)]
+    grants = choose(request, [room for room in suited if not obstacle(room)], snapshot.distances, cost)
+    if grants is not None:
+        return grants
+    causes = [cause for room in suited if (cause := obstacle(room))] or ["there are too few"]
+    if len(causes) > 3:
+        causes[2:] = [f"{len(causes) - 2} more are taken"]
+    return Reason(
+        "no_room", f"cannot book {plural(request.gpus, 'GPU')}: {listed(causes)}.", "Try another time with --at."
+    )
+
+
+def intruders(snapshot: Snapshot, bookings: Sequence[Booking], now: float) -> Iterator[tuple[Booking, Gpu, Process]]:
+    for booking in bookings:
+        for device in snapshot.devices:
+            if booking.start <= now < booking.end and booking.covers(device):
+                yield from (
+                    (booking, device, each)
+                    for each in occupancy.holders(device)
+                    if each.user != booking.user and not each.service
+                )

@@ -1,0 +1,82 @@
+"""Submissions that wait for other jobs (--after) or for a time (--at), before they may wait for room."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpuvalet.model.job import CANCELLED, DONE, Job
+from gpuvalet.model.reason import Reason
+from gpuvalet.policy.scheduling import waiting
+
+
+@dataclass
+class _Gate:
+    not_before: float | None
+    unfinished: dict[int, None]
+    doom: Reason | None = None
+
+
+class Gates:
+    """Indexed so that an event costs only as much as the gates that it touches."""
+
+    def __init__(self) -> None:
+        self._by_group: dict[int, _Gate] = {}
+        self._groups_after: dict[int, list[int]] = {}
+        self._alarms: list[tuple[float, int]] = []
+        self._touched: dict[int, None] = {}
+
+    def add(self, group: int, not_before: float | None, after: Iterable[Job]) -> None:
+        gate = self._by_group[group] = _Gate(not_before, {})
+        for job in after:
+            if job.finished:
+                gate.doom = gate.doom or _doom(job)
+            else:
+                gate.unfinished[job.id] = None
+                self._groups_after.setdefault(job.id, []).append(group)
+        if not_before is not None:
+            heapq.heappush(self._alarms, (not_before, group))
+        self._touched[group] = None
+
+    def note_end(self, job: Job) -> None:
+        for group in self._groups_after.pop(job.id, ()):
+            if gate := self._by_group.get(group):
+                gate.unfinished.pop(job.id, None)
+                gate.doom = gate.doom or _doom(job)
+                self._touched[group] = None
+
+    def due(self, now: float) -> list[tuple[int, Reason | None]]:
+        """The groups that may go on, or with a reason, that never will. Each is reported until it is forgotten."""
+        while self._alarms and self._alarms[0][0] <= now:
+            group = heapq.heappop(self._alarms)[1]
+            if gate := self._by_group.get(group):
+                gate.not_before = None
+                self._touched[group] = None
+        gates = {group: self._by_group[group] for group in self._touched}
+        self._touched = {
+            group: None for group, gate in gates.items() if gate.doom or not (gate.unfinished or gate.not_before)
+        }
+        return [(group, gates[group].doom) for group in self._touched]
+
+    def forget(self, group: int) -> None:
+        self._by_group.pop(group, None)
+        self._touched.pop(group, None)
+
+    def next_alarm(self) -> float | None:
+        return self._alarms[0][0] if self._alarms else None
+
+    def reason(self, group: int) -> Reason | None:
+        """Why the group's jobs may not go on yet; None when they may."""
+        gate = self._by_group.get(group)
+        if gate is None:
+            return None
+        if gate.unfinished:
+            return waiting.after(len(gate.unfinished), next(iter(gate.unfinished)))
+        return gate.doom or waiting.NOT_YET
+
+
+def _doom(job: Job) -> Reason | None:
+    if job.state == DONE:
+        return None
+    return Reason(
+        "dependency", f"job {job.id}, which it came after, {'was cancelled' if job.state == CANCELLED else 'failed'}"
+    )

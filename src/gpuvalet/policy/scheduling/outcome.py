@@ -1,0 +1,85 @@
+"""A job's processes are gone: how did it end, and does it run again?"""
+
+from dataclasses import replace
+
+from gpuvalet.model.job import ADOPTED, CANCELLED, DONE, FAILED, FOREGROUND, QUEUED, Job
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.run_record import CANNOT_START, EXITED, TERMINATED, TIME_LIMIT, RunRecord
+from gpuvalet.model.units import format_exact_duration, format_memory
+
+CANCELLING, PREEMPTED = "cancelled", "preempted"
+MAX_FALSE_STARTS = 10
+
+
+def time_is_up(job: Job) -> Reason:
+    text = f"reached its time limit of {format_exact_duration(job.request.time_s or 0)}"
+    return Reason(TIME_LIMIT, text, "Ask for more with --time.")
+
+
+def preempted(by: Job) -> Reason:
+    return Reason(PREEMPTED, f"stepped aside for job {by.id}, which has a higher priority")
+
+
+def is_being_stopped(job: Job) -> bool:
+    return job.reason is not None and job.reason.code in (CANCELLING, TIME_LIMIT, PREEMPTED)
+
+
+def was_preempted(job: Job) -> bool:
+    return job.reason is not None and job.reason.code == PREEMPTED
+
+
+def conclude(
+    job: Job, record: RunRecord, now: float, *, rebooted: bool, out_of_ram: bool, went_on: bool = False
+) -> Job:
+    """A job that `went_on` without its keeper may have succeeded, so it is not retried."""
+    state, reason = _verdict(job, record, rebooted, out_of_ram)
+    if was_preempted(job) and state != DONE and record.how != TIME_LIMIT:
+        return _back_in_queue(job)  # in its old place, and with all its retries
+    may_have_succeeded = went_on and record.exit_code is None and not is_being_stopped(job)
+    if state == FAILED and job.retried < job.request.retries and not may_have_succeeded:
+        return replace(_back_in_queue(job), ready=now, retried=job.retried + 1, reason=reason)
+    ended = now if record.ended is None else min(max(record.ended, job.started or 0), now)
+    return replace(job, state=state, reason=reason, exit_code=record.exit_code, ended=ended)
+
+
+def never_started(job: Job, now: float, times: int = 0) -> Job:
+    """Its start was written down and then not carried out. It keeps its place, unless nobody wants it any more."""
+    if job.reason and job.reason.code == CANCELLING:
+        return replace(job, state=CANCELLED, ended=now)
+    if times >= MAX_FALSE_STARTS:
+        reason = Reason(CANNOT_START, f"no keeper could be started for it in {times} tries", "See the daemon's log.")
+        return replace(job, state=FAILED, reason=reason, ended=now)
+    return replace(_back_in_queue(job), reason=None)
+
+
+def _back_in_queue(job: Job) -> Job:
+    return replace(job, state=QUEUED, grants=(), keeper=None, leader=None, cgroups=(), started=None)
+
+
+def _verdict(job: Job, record: RunRecord, rebooted: bool, out_of_ram: bool) -> tuple[str, Reason | None]:
+    code = record.exit_code
+    if code == 0 and record.how == EXITED:
+        return DONE, None
+    if job.reason and job.reason.code == CANCELLING:
+        return CANCELLED, job.reason
+    if record.how == TIME_LIMIT or is_being_stopped(job):
+        return FAILED, time_is_up(job)
+    if rebooted and (code is None or record.how == TERMINATED):
+        return FAILED, Reason("reboot", "the machine rebooted while it ran", "`gpu rerun` queues it again.")
+    if job.kind == ADOPTED:
+        return DONE, Reason("adopted", "it was adopted, so its exit code is unknown")
+    if job.kind == FOREGROUND and job.leader is None and code is None:
+        return CANCELLED, Reason("abandoned", "its `gpu run` ended before the command began")
+    if code is None and job.is_claim:
+        return FAILED, Reason("keeper_lost", "its process ended inside the claim, so its exit code is unknown")
+    if code is None:
+        return FAILED, Reason("keeper_lost", "its keeper was killed, so its exit code is unknown")
+    if out_of_ram and job.request.ram_mib is None:
+        return FAILED, Reason("out_of_ram", "was killed when the machine ran out of RAM")
+    if out_of_ram:
+        return FAILED, Reason("out_of_ram", f"used more than its {format_memory(job.request.ram_mib)} of RAM")
+    if record.how == CANNOT_START:
+        return FAILED, Reason(CANNOT_START, "its command could not be started", "Its log says why.")
+    if record.how == TERMINATED:
+        return FAILED, Reason(TERMINATED, "its keeper was told to end")
+    return FAILED, Reason("exit", f"exit code {code}" + (f" (signal {code - 128})" if 128 < code <= 192 else ""))

@@ -1,0 +1,119 @@
+"""The jobs that wait only for room, in lanes.
+
+A lane holds one user's like requests, oldest first. When its first job cannot start, neither can the rest, so the
+planner looks at a few lanes and never at the whole queue.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+
+from gpuvalet.model.job import Job
+
+MAX_LANES_A_USER = 128  # further ones get their turn as these empty
+_STEPS_A_DOUBLING = 2  # time limits closer than this count as alike
+
+
+@dataclass(eq=False)
+class Lane:
+    jobs: OrderedDict[int, Job] = field(default_factory=OrderedDict)
+    moved: float = 0.0  # when a job last started from it
+
+    @property
+    def first(self) -> Job:
+        return next(iter(self.jobs.values()))
+
+    def insert(self, job: Job) -> None:
+        """In order of age. Its place is at the end, or near the front when its start came to nothing."""
+        older: list[int] = []
+        younger: list[int] = []
+        for front, back in zip(self.jobs.values(), reversed(self.jobs.values()), strict=True):
+            if _age(back) < _age(job):
+                break
+            if _age(front) > _age(job):
+                self.jobs[job.id] = job
+                for job_id in (job.id, *reversed(older)):
+                    self.jobs.move_to_end(job_id, last=False)
+                return
+            older.append(front.id)
+            younger.append(back.id)
+        self.jobs[job.id] = job
+        for job_id in reversed(younger):
+            self.jobs.move_to_end(job_id)
+
+
+class Queue:
+    def __init__(self, jobs: Iterable[Job] = ()) -> None:
+        self._by_user: dict[str, OrderedDict[Hashable, Lane]] = {}
+        self._impatient: dict[int, Lane] = {}  # those that start or give up at once; none waits behind another
+        self._lane_by_job: dict[int, Lane] = {}
+        for job in jobs:
+            self.add(job)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_user or self._impatient)
+
+    def add(self, job: Job) -> None:
+        if not job.request.wait:
+            lane = self._impatient[job.id] = Lane()
+        else:
+            lanes, key = self._by_user.setdefault(job.user, OrderedDict()), _likeness(job)
+            lane = lanes.get(key) or lanes.setdefault(key, Lane())
+        lane.insert(job)
+        self._lane_by_job[job.id] = lane
+
+    def remove(self, job: Job, started: float | None = None) -> None:
+        lane = self._lane_by_job.pop(job.id, None)
+        if self._impatient.pop(job.id, None) or lane is None:
+            return
+        del lane.jobs[job.id]
+        if started is not None:
+            lane.moved = started
+        if not lane.jobs:
+            del self._by_user[job.user][_likeness(job)]
+            if not self._by_user[job.user]:
+                del self._by_user[job.user]
+
+    def lane_of(self, job: Job) -> Lane | None:
+        return self._lane_by_job.get(job.id)
+
+    def lanes(self) -> list[Lane]:
+        lanes = list(islice(self._impatient.values(), MAX_LANES_A_USER))
+        for own in self._by_user.values():
+            lanes += islice(own.values(), MAX_LANES_A_USER)
+        return lanes
+
+    @classmethod
+    def front_of(cls, lanes: Iterable[Lane], depth: int) -> "Queue":
+        """A copy of the first `depth` jobs of each lane."""
+        queue = cls()
+        for lane in lanes:
+            for job in islice(lane.jobs.values(), depth):
+                queue.add(job)
+            if copy := queue.lane_of(lane.first):
+                copy.moved = lane.moved
+        return queue
+
+
+def _age(job: Job) -> tuple[float, int]:
+    return job.ready or 0, job.id
+
+
+def _likeness(job: Job) -> Hashable:
+    request = job.request
+    length = request.time_s and round(math.log2(request.time_s) * _STEPS_A_DOUBLING) + 0.5
+    return (
+        request.priority,
+        request.gpus,
+        request.gpu_ids,
+        request.within,
+        request.memory_mib,
+        request.memory_pct,
+        request.cpus,
+        request.ram_mib,
+        request.cpu_fallback,
+        length,
+        job.inside,
+    )

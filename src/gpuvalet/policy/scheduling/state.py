@@ -1,0 +1,22 @@
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gpuvalet.model.config import Limits
+from gpuvalet.model.job import Booking, Job
+from gpuvalet.model.service import Standing
+from gpuvalet.policy.scheduling.history import History
+from gpuvalet.policy.scheduling.queue import Lane
+
+
+@dataclass(frozen=True)
+class State:
+    """All that the planner knows besides the machine. It reads these and changes none."""
+
+    lanes: Sequence[Lane] = ()
+    running: Sequence[Job] = ()
+    history: History = field(default_factory=History)
+    bookings: Sequence[Booking] = ()
+    limits: Mapping[str, Limits] = field(default_factory=dict)  # by user
+    suspended: Collection[int] = ()  # waiting `gpu run` jobs under Ctrl-Z
+    paused: bool = False
+    services: Sequence[Standing] = ()

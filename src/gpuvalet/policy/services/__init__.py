@@ -1,0 +1,1 @@
+"""Which services step aside, and their way out and back. Begin at `stewardship.py`."""

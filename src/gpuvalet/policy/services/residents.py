@@ -1,0 +1,68 @@
+"""The services on a GPU, as the planner sees them: what they use, and what is held for their return."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuvalet.model.job import Grant, Job
+from gpuvalet.model.service import ASIDE, DOZING, FAILED, STOPPED, STOPPING, Standing
+from gpuvalet.model.snapshot import Gpu
+from gpuvalet.policy.services.holdings import Holding, is_declared_on
+
+
+@dataclass(frozen=True)
+class Resident:
+    standing: Standing
+    holding: Holding
+    used_mib: int
+    held_mib: int  # beyond what it uses
+    jobs: tuple[int, ...]  # it returns only after these, so it can count on their memory
+
+    @property
+    def name(self) -> str:
+        return self.standing.name
+
+    @property
+    def is_aside(self) -> bool:
+        return self.standing.state == ASIDE
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.standing.state in (DOZING, STOPPING)
+
+
+def residents_of(
+    device: Gpu, standings: Sequence[Standing], held: Mapping[str, Sequence[Holding]]
+) -> Iterator[Resident]:
+    for standing in standings:
+        if standing.state == STOPPED or (standing.state == FAILED and not standing.sighting.is_up):
+            continue
+        holding = next((each for each in held[standing.name] if each.device is device), None)
+        if standing.state == ASIDE and not standing.asleep:
+            holding = None  # what outlived its stop is not ours to move
+        claim_mib = _claim_mib(standing, device)
+        if holding or claim_mib is not None:
+            holding = holding or Holding(device)
+            yield Resident(
+                standing, holding, holding.used_mib, max((claim_mib or 0) - holding.used_mib, 0), standing.jobs
+            )
+
+
+def held_mib(residents: Iterable[Resident], tenants: Iterable[tuple[Job, Grant]]) -> int:
+    credit = {job.id: grant.memory_mib or 0 for job, grant in tenants}
+    total = 0
+    for resident in residents:
+        lacking = resident.held_mib
+        for job_id in resident.jobs:
+            taken = min(lacking, credit.get(job_id, 0))
+            lacking, credit[job_id] = lacking - taken, credit.get(job_id, 0) - taken
+        total += lacking
+    return total
+
+
+def _claim_mib(standing: Standing, device: Gpu) -> int | None:
+    if standing.stays_down:
+        return None
+    if standing.is_returning or standing.loading_until:
+        return next((need.memory_mib or 0 for need in standing.needs if need.is_on(device)), None)
+    is_here = is_declared_on(standing.service, device) or any(need.is_on(device) for need in standing.needs)
+    return standing.service.memory_mib if is_here and standing.sighting.is_up else None

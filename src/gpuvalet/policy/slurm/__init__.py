@@ -1,0 +1,1 @@
+"""A request in Slurm's words, and Slurm's answers in ours."""

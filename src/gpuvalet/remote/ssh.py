@@ -1,0 +1,185 @@
+"""Run a shell script on another machine through the system's ssh, or on this one.
+
+The user's configuration, keys, jump hosts and host-key checks are left as they are. The script goes in on standard
+input, so the remote login shell sees only `sh -s`, and its output comes between marks, so a banner does no harm.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import select
+import signal
+import stat
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from gpuvalet.model.errors import Failure
+from gpuvalet.model.host_name import checked_host
+
+TIMEOUT_S = 10.0
+MAX_OUTPUT_BYTES = 64 << 20
+_MAX_ERROR_BYTES = 1 << 20
+_PERSIST_S = 300
+_LONGEST_FOLDER = 48  # a socket's address has 107 bytes, and ssh adds 58
+_REFUSED, _UNKNOWN_KEY = "Permission denied (", "its host key is not known"
+_running: set[subprocess.Popen[bytes]] = set()
+
+
+class Unreachable(Failure):
+    """There was no whole answer. The script may or may not have run."""
+
+    def __init__(self, cause: str, advice: str = "", *, has_begun: bool = False) -> None:
+        super().__init__(cause, advice)
+        self.has_begun = has_begun
+
+    @property
+    def is_refused(self) -> bool:
+        return _REFUSED in self.cause
+
+    @property
+    def wants_a_person(self) -> bool:
+        """For a password, or to accept a host's key."""
+        return not self.has_begun and (self.is_refused or _UNKNOWN_KEY in self.cause)
+
+
+class Done(NamedTuple):
+    exit_code: int
+    output: bytes
+    errors: str
+
+
+def run_script(
+    host: str | None,
+    script: str,
+    timeout_s: float = TIMEOUT_S,
+    *,
+    may_prompt: bool = False,
+    environment: Mapping[str, str] | None = None,
+    most_bytes: int | None = None,
+    connect_s: float | None = None,
+    shell: Sequence[str] = ("sh",),
+) -> Done:
+    """With no host it runs here, in `shell`. With `may_prompt`, ssh may ask for a password. Threads may call it."""
+    deadline, mark = time.monotonic() + timeout_s, f"gpuvalet-{os.urandom(8).hex()}"
+    # In braces, so that a script that arrives cut off does not run in part.
+    framed = f"{{ echo {mark}; echo {mark} >&2; (\n{script}\n) </dev/null; printf '\\n{mark} %s\\n' $?; }}\n"
+    argv = [*shell, "-s"] if host is None else [*_ssh(checked_host(host), connect_s or timeout_s, may_prompt), "sh -s"]
+    output, errors, is_late = _communicate(argv, os.fsencode(framed), deadline, environment, may_prompt, most_bytes)
+    _, has_begun, rest = output.partition(f"{mark}\n".encode())
+    body, has_ended, code = rest.rpartition(f"\n{mark} ".encode())
+    if has_ended and (exit_code := re.match(rb"\d{1,3}\n", code)):
+        return Done(int(exit_code[0]), body, errors.rpartition(f"{mark}\n")[2].strip())
+    cause, advice = (f"no answer within {timeout_s:g} s", "") if is_late else _explain(host, errors, mark)
+    raise Unreachable(cause, advice, has_begun=bool(has_begun) or is_late)
+
+
+def abandon_all() -> None:
+    """End the calls that other threads still wait for. They have sessions of their own, and would outlive us."""
+    for process in tuple(_running):
+        with contextlib.suppress(OSError):
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _ssh(host: str, connect_s: float, may_prompt: bool) -> list[str]:
+    # The last three undo what a configuration for interactive logins may say.
+    options = [f"ConnectTimeout={max(int(connect_s), 1)}", "RemoteCommand=none", "RequestTTY=no"]
+    options += ["ClearAllForwardings=yes", *([] if may_prompt else ["BatchMode=yes"])]
+    settings = _settings(host)
+    # A master of the user's own is used instead: it may hold a login that took a second factor.
+    if b"\ncontrolpath " not in settings and (folder := _socket_folder()):
+        # Not ssh's %C, which is the same for two machines of one name behind different jump hosts.
+        name = hashlib.sha256(host.encode() + settings).hexdigest()[:40]
+        options += ["ControlMaster=auto", f"ControlPath={folder}/{name}", f"ControlPersist={_PERSIST_S}"]
+        options += ["ServerAliveInterval=5"]  # or a master outlives a host's reboot, and every request hangs on it
+    return ["ssh", *(f"-o{option}" for option in options), "--", host]
+
+
+@cache
+def _settings(host: str) -> bytes:
+    return _communicate(["ssh", "-G", "--", host], b"", time.monotonic() + 2, None, False)[0]
+
+
+def _socket_folder() -> str | None:
+    """Whoever can reach a master's socket is logged in as this user, so it has to be a private folder."""
+    for above in (os.environ.get("XDG_RUNTIME_DIR", ""), "/tmp"):
+        folder = f"{above}/gpuvalet-ssh-{os.geteuid()}"
+        is_plain = folder.replace("/", "").replace("-", "").replace("_", "").isalnum() and folder.isascii()
+        if above.startswith("/") and is_plain and len(folder) <= _LONGEST_FOLDER:
+            with contextlib.suppress(OSError):
+                os.mkdir(folder, 0o700)
+            with contextlib.suppress(OSError):
+                facts = os.lstat(folder)
+                if stat.S_ISDIR(facts.st_mode) and facts.st_uid == os.geteuid() and not facts.st_mode & 0o077:
+                    return folder
+    return None
+
+
+def _communicate(
+    argv: Sequence[str],
+    script: bytes,
+    deadline: float,
+    environment: Mapping[str, str] | None,
+    on_terminal: bool,
+    most_bytes: int | None = None,
+) -> tuple[bytes, str, bool]:
+    """Output, errors, and whether it was too late. Errors go to a file, which a master or a proxy may keep open."""
+    with open(os.memfd_create("script"), "w+b") as source, open(os.memfd_create("errors"), "w+b") as errors:
+        source.write(script)
+        source.seek(0)
+        try:
+            process = subprocess.Popen(
+                argv, stdin=source, stdout=subprocess.PIPE, stderr=errors, env=environment, bufsize=0,
+                start_new_session=not on_terminal,
+            )  # fmt: skip
+        except FileNotFoundError:
+            raise Unreachable(f"{argv[0]} is not installed here", "Install the OpenSSH client.") from None
+        with process:
+            output, is_whole = bytearray(), False
+            try:
+                if not on_terminal:
+                    _running.add(process)
+                is_whole = _read(process, output, deadline, errors.fileno(), most_bytes or MAX_OUTPUT_BYTES)
+            finally:
+                _running.discard(process)
+                with contextlib.suppress(OSError):
+                    if not is_whole:
+                        (os.kill if on_terminal else os.killpg)(process.pid, signal.SIGKILL)
+        return bytes(output), os.pread(errors.fileno(), 1 << 16, 0).decode(errors="replace"), not is_whole
+
+
+def _read(process: subprocess.Popen[bytes], output: bytearray, deadline: float, errors: int, most_bytes: int) -> bool:
+    assert process.stdout
+    poll = select.poll()
+    poll.register(process.stdout, select.POLLIN)
+    while (left_s := deadline - time.monotonic()) > 0:
+        if os.fstat(errors).st_size > _MAX_ERROR_BYTES:
+            raise Unreachable(f"its messages are over the limit of {_MAX_ERROR_BYTES >> 20} MiB", has_begun=True)
+        if poll.poll(min(left_s, 0.2) * 1000):
+            if not (chunk := os.read(process.stdout.fileno(), 1 << 18)):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(left_s)
+                break
+            output += chunk
+            if len(output) > most_bytes:
+                raise Unreachable(f"its answer is over the limit of {most_bytes >> 20} MiB", has_begun=True)
+        elif process.poll() is not None and not poll.poll(0):
+            break
+    return process.returncode is not None
+
+
+def _explain(host: str | None, errors: str, mark: str) -> tuple[str, str]:
+    if "IDENTIFICATION HAS CHANGED" in errors:
+        return "its host key has changed", f"`ssh {host}` says more."
+    if "Host key verification failed" in errors:
+        return _UNKNOWN_KEY, f"Check and accept it once, with `ssh {host}`."
+    lines = [line.strip() for line in errors.splitlines() if line.strip() and mark not in line]
+    lines = [line for line in lines if _REFUSED in line] or lines  # a jump host's is not the last
+    cause = lines[-1].removeprefix("ssh: ").rstrip(".")[:200] if lines else "the connection closed early"
+    return cause, f"`ssh {host}` has to work without a password." if _REFUSED in cause else ""

@@ -1,0 +1,245 @@
+"""Hold PyTorch, TensorFlow and JAX to the share in the environment, as they are imported. CUDA is never started here.
+
+It is one file, with the variables' names repeated in it, because gpuvalet is not installed where it runs.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from typing import Any
+
+CONTEXT_MIB = 512  # a CUDA context, which lies outside every framework's cap
+JAX_FRACTION, JAX_NEWER_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+LENT = ("gpuvalet", "pynvml", "tomli")
+_FRAMEWORKS = ("torch", "tensorflow", "jax", "cupy")
+_ANSWER_S = 10.0
+
+
+def install() -> None:
+    """Cap the frameworks that are imported, and those that will be. Calling it again takes up a new share."""
+    if not any(getattr(finder, "is_gpuvalets", False) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Watcher())
+        sys.meta_path.append(_Lender())
+    for name in _CAPS:
+        if name in sys.modules:
+            _cap(name, sys.modules[name])
+
+
+def cap_mib(share_mib: int) -> int:
+    """What a framework's allocator may have of a share."""
+    return max(share_mib - CONTEXT_MIB, share_mib // 2, 1)
+
+
+def _is_on() -> bool:
+    return os.environ.get("GPUVALET_HOOK", "").lower() not in ("off", "0", "no", "false")
+
+
+def _limit_mib() -> int | None:
+    share = os.environ.get("GPUVALET_SHARE_MIB", "")
+    return cap_mib(int(share)) if share.isdecimal() and _is_on() else None
+
+
+def _say(text: str) -> None:
+    if sys.stderr:
+        print(f"gpu: {text}", file=sys.stderr, flush=True)
+
+
+class _Watcher:
+    """First among the finders. It leaves the finding to the others."""
+
+    is_gpuvalets = True
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        if name not in _CAPS and name not in _FRAMEWORKS:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, specs), None)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader)
+        return spec  # type: ignore[no-any-return]
+
+
+class _Loader:
+    """Stands in only until the module runs: libraries ask whether a framework is there without importing it."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_loader"), name)
+
+    def exec_module(self, module: Any) -> None:
+        name = module.__spec__.name
+        module.__loader__ = module.__spec__.loader = self._loader
+        if name in _FRAMEWORKS:
+            _take_seat()
+        self._loader.exec_module(module)
+        if name in _CAPS:
+            _cap(name, module)
+
+
+class _Lender:
+    """Last among the finders, so that `%load_ext gpuvalet` works in an environment that does not have it."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
+        folders = os.environ.get("GPUVALET_LIBRARY")
+        if name not in LENT or not folders or sys.version_info < (3, 10):
+            return None
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, folders.split(os.pathsep))
+
+
+# The caps
+
+
+def _cap(name: str, module: Any) -> None:
+    if _is_on():
+        _guarded(lambda: _CAPS[name](module))
+
+
+def _guarded(action: Callable[[], None]) -> None:
+    try:
+        action()
+    except Exception as error:  # a release that we do not know must still import and run
+        _say(f"this framework could not be held to its share of GPU memory ({type(error).__name__}: {error}).")
+
+
+def _cap_torch(torch: Any) -> None:
+    cuda = torch.cuda
+
+    def cap() -> None:
+        limit_mib, count, rank = _limit_mib(), cuda.device_count(), os.environ.get("LOCAL_RANK", "")
+        if not limit_mib or not count:
+            return
+        # Setting a cap opens a context on that GPU, so a rank keeps to its own.
+        for device in [int(rank) % count] if rank.isdecimal() else range(count):
+            fraction = (limit_mib << 20) / cuda.get_device_properties(device).total_memory
+            before = cuda.current_device()
+            cuda.set_per_process_memory_fraction(min(fraction, 1.0), device)
+            if cuda.current_device() != before and not rank:
+                cuda.set_device(before)
+
+    def as_cuda_starts() -> None:
+        _keep_seat()
+        _guarded(cap)
+
+    if cuda.is_initialized():
+        cap()
+    else:
+        cuda._lazy_call(as_cuda_starts)
+
+
+def _cap_tensorflow(module: Any) -> None:
+    """Merely listing the GPUs starts CUDA, so this waits until TensorFlow is about to do so itself."""
+    original = module.Context.ensure_initialized
+
+    def cap(context: Any) -> None:
+        limit_mib = _limit_mib()
+        gpus = context.get_visible_devices("GPU") if limit_mib else []
+        if not any(map(context.get_logical_device_configuration, gpus)):  # or the program has divided them itself
+            for gpu in gpus:
+                context.set_logical_device_configuration(gpu, [module.LogicalDeviceConfiguration(limit_mib)])
+
+    def ensure_initialized(context: Any) -> Any:
+        if not context._initialized:
+            gpus: list[Any] = []
+            if "GPUVALET_KERNEL_SOCKET" in os.environ:
+                _guarded(lambda: gpus.extend(context.get_visible_devices("GPU")))
+            if gpus:
+                _keep_seat()
+            _guarded(lambda: cap(context))
+        module.Context.ensure_initialized = original
+        return original(context)
+
+    module.Context.ensure_initialized = ensure_initialized
+
+
+def _cap_jax(jax: Any) -> None:
+    """A variable caps it. It refuses to have both names set, so ours gives way to the program's."""
+    ours = f"{JAX_FRACTION}={os.environ.get(JAX_FRACTION)}"
+    if JAX_NEWER_FRACTION in os.environ and ours in os.environ.get("GPUVALET_DEFAULTS", "").split():
+        del os.environ[JAX_FRACTION]
+
+
+_CAPS: dict[str, Callable[[Any], None]] = {
+    "torch": _cap_torch,
+    "tensorflow.python.eager.context": _cap_tensorflow,
+    "jax": _cap_jax,
+}
+
+
+# A kernel's seat
+
+
+def _take_seat() -> None:
+    """A framework is about to load: the last moment at which a kernel can change GPUs, or go to the CPU."""
+    visible, given = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("GPUVALET_KERNEL_GPU")
+    if given is None or (visible != given and visible in ("", "-1")):  # no kernel, or one that has chosen the CPU
+        return
+    # The process that has loaded one would be left behind on the old GPU if its child changed the seat.
+    is_first = os.environ.setdefault("GPUVALET_KERNEL_LOADER", str(os.getpid())) == str(os.getpid())
+    reply = _ask_for_seat(may_move=(is_first or not given) and not _has_cuda_started())
+    if reply is None:
+        return
+    had_note = os.environ.get("GPUVALET_KERNEL_NOTE")
+    ours = os.environ.get("GPUVALET_DEFAULTS", "").split()
+    for name, value in reply["defaults"].items():
+        if name not in os.environ or f"{name}={os.environ[name]}" in ours:
+            os.environ[name] = value
+            ours = [*(pair for pair in ours if not pair.startswith(f"{name}=")), f"{name}={value}"]
+    os.environ.update(reply["variables"], GPUVALET_DEFAULTS=" ".join(ours))
+    for name in {"GPUVALET_KERNEL_NOTE", "GPUVALET_SHARE_MIB"} - set(reply["variables"]):
+        os.environ.pop(name, None)
+    if reply["note"] and not had_note:
+        _say(reply["note"])
+    elif had_note and not reply["note"]:
+        _say("a GPU has room now, so this kernel uses it after all.")
+    elif visible != given and not reply["note"]:
+        _say("this server chooses the GPU, so CUDA_VISIBLE_DEVICES was set back. Yours is cuda:0.")
+
+
+def _keep_seat() -> None:
+    """A seat that is not used lapses, and the import may have been an hour ago."""
+    reply = _ask_for_seat(may_move=False)
+    if reply and reply["note"]:
+        raise RuntimeError(f"gpu: {reply['note']}")
+
+
+def _has_cuda_started() -> bool:
+    try:
+        with os.scandir("/proc/self/fd") as entries:
+            return any(os.readlink(entry.path).startswith("/dev/nvidia-uvm") for entry in entries)
+    except OSError:
+        return False
+
+
+def _ask_for_seat(*, may_move: bool) -> dict[str, Any] | None:
+    """None outside a kernel, inside a job, and when the daemon does not answer: then all stays as it is."""
+    address = os.environ.get("GPUVALET_KERNEL_SOCKET")
+    if not address or "GPUVALET_JOB_MARKER" in os.environ or not _is_on():
+        return None
+    import json
+    import socket
+
+    try:
+        folder = os.open(os.path.dirname(address), os.O_PATH)  # an address has 107 bytes at most
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(_ANSWER_S)
+                connection.connect(f"/proc/self/fd/{folder}/{os.path.basename(address)}")
+                connection.sendall(json.dumps({"op": "kernel_seat", "may_move": may_move}).encode() + b"\n")
+                with connection.makefile("rb") as replies:
+                    reply: dict[str, Any] = json.loads(replies.readline(1 << 16))
+        finally:
+            os.close(folder)
+    except (OSError, ValueError):
+        return None
+    return reply if "variables" in reply else None

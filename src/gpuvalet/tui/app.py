@@ -1,0 +1,200 @@
+"""The application: keys in, lines out."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import ClassVar
+
+from textual import events
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.geometry import Offset
+from textual.screen import Screen
+from textual.widgets import Input
+
+from gpuvalet.tui import keys
+from gpuvalet.tui.board import Board
+from gpuvalet.tui.canvas import Canvas
+from gpuvalet.tui.look import Deed, Look
+from gpuvalet.tui.source import Source
+from gpuvalet.tui.table import Facts
+from gpuvalet.tui.windows import MOST_TYPED, Conversation, Page
+
+_LATE_S = 1.5  # beyond the interval
+_REPAINT_S = 1.0  # at most this often, so that a held key stays cheap
+_EVERY_ROW = 1 << 30
+
+
+class Main(Screen[None]):
+    AUTO_FOCUS = ""
+    DEFAULT_CSS = "Main { overflow: hidden hidden; } Main > Canvas { height: 1fr; } Main > Input { dock: bottom; }"
+
+    def __init__(self, source: Source, board: Board) -> None:
+        super().__init__()
+        self.source, self.board, self.canvas = source, board, Canvas()
+        self._entry = Input(
+            placeholder="filter: type words, then Enter", max_length=MOST_TYPED, compact=True, select_on_focus=False
+        )
+        self._entry.display = False
+        self._lateness: asyncio.TimerHandle | None = None
+
+    def compose(self) -> ComposeResult:
+        yield from (self.canvas, self._entry)
+
+    def on_mount(self) -> None:
+        self.source.watch(self._see)
+
+    def on_unmount(self) -> None:
+        self.source.close()
+        if self._lateness:
+            self._lateness.cancel()
+
+    def on_resize(self) -> None:
+        self._draw()
+
+    def on_screen_resume(self) -> None:
+        self._park_cursor()
+
+    def _park_cursor(self) -> None:
+        """Left on the last line by typing, it would let a notice or `wall` scroll the screen."""
+        self.app.cursor_position = Offset(0, 0)
+
+    def on_key(self, event: events.Key) -> None:
+        if not self._entry.display:
+            event.prevent_default()
+            if self.is_active:
+                self._obey(event.key)
+        elif event.key in ("escape", "enter", "down", "tab"):
+            event.prevent_default()
+            self.board.filter = "" if event.key == "escape" else self._entry.value
+            self._entry.display = False
+            self.set_focus(None)
+            self._park_cursor()
+        elif event.is_printable and event.character:  # typed before the entry had the focus
+            self._entry.insert_text_at_cursor(event.character)
+        self._draw()
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        if self._entry.display:
+            self.board.filter = event.value
+            self._draw()
+
+    def on_click(self, event: events.Click) -> None:
+        self.board.click(event.screen_x, event.screen_y)
+        if event.chain == 2 and self.is_active:
+            self._open_details()
+        self._draw()
+
+    def on_mouse_scroll_down(self) -> None:
+        self.board.move(1)
+        self._draw()
+
+    def on_mouse_scroll_up(self) -> None:
+        self.board.move(-1)
+        self._draw()
+
+    def _obey(self, key: str) -> None:
+        board = self.board
+        steps = {
+            "down": 1,
+            "up": -1,
+            "pagedown": board.page,
+            "pageup": -board.page,
+            "end": _EVERY_ROW,
+            "home": -_EVERY_ROW,
+        }
+        here = board.tables.index(board.table)
+        tabs = {"tab": here + 1, "right": here + 1, "shift+tab": here - 1, "left": here - 1}
+        tabs |= {str(number + 1): number for number in range(len(board.tables))}
+        verb = next((verb for verb, letter in keys.VERBS.items() if letter == key), None)
+        if key in steps:
+            board.move(steps[key])
+        elif key in tabs:
+            board.open(board.tables[tabs[key] % len(board.tables)])
+        elif verb and keys.applies(verb, board.subject):
+            self.app.push_screen(Conversation(self.source, Deed(verb, board.subject)))
+        elif verb:
+            self.app.bell()
+        elif key in ("s", "S"):
+            board.sort(reverse=key == "S")
+        elif key == "m":
+            board.only_mine = not board.only_mine
+        elif key == "g":
+            board.wants_graphs = not board.has_graphs
+        elif key == "slash":
+            self._entry.display, self._entry.value = True, board.filter
+            self._entry.cursor_position = len(board.filter)
+            self.set_focus(self._entry)
+        elif key == "escape":
+            board.back()
+        elif key == "enter":
+            self._open_details()
+        elif key == "r":
+            self.source.refresh()
+        elif key in ("question_mark", "h", "f1"):
+            self.app.push_screen(Page("keys", lambda: keys.HELP))
+        elif key == "q":
+            self.app.exit()
+
+    def _open_details(self) -> None:
+        table, item = self.board.table, self.board.chosen
+        if item is None:
+            return
+        key = table.key(item)
+
+        def facts() -> Facts:
+            now = next((each for each in table.items() if table.key(each) == key), None)
+            return [("", "It has gone.")] if now is None else table.facts(now)
+
+        self.app.push_screen(Page(table.subject(item).title, facts))
+
+    def _see(self, look: Look) -> None:
+        self.board.past.add(look)
+        self._expect_within(self.source.interval_s + _LATE_S)
+        if isinstance(page := self.app.screen, Page) and page.is_mounted:
+            page.update()
+
+    def _miss(self) -> None:
+        self.board.past.is_late = True
+        self._expect_within(1)
+
+    def _expect_within(self, seconds: float) -> None:
+        if self._lateness:
+            self._lateness.cancel()
+        self._lateness = asyncio.get_running_loop().call_later(seconds, self._miss)
+        self._draw()
+
+    def _draw(self) -> None:
+        self.canvas.show(self.board.lines(*self.app.size))
+
+
+class Top(App[None]):
+    ENABLE_COMMAND_PALETTE = False
+    TITLE = "gpu top"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("ctrl+c", "quit", priority=True),
+        Binding("ctrl+z", "suspend_process", priority=True),
+    ]
+    CSS = """
+    Input, Input:focus { background: ansi_default; color: ansi_default; }
+    Input > .input--cursor, Input > .input--selection {
+        background: ansi_default; color: ansi_default; text-style: reverse;
+    }
+    """
+
+    def __init__(self, source: Source, *, only_mine: bool = False, board: type[Board] = Board) -> None:
+        super().__init__(ansi_color=True)  # the terminal's own colours, so that light and dark both work untold
+        self.main = Main(source, board(source.interval_s, only_mine=only_mine))
+        self.theme = "ansi-dark"
+        self._repainted = 0.0
+
+    def get_default_screen(self) -> Main:
+        return self.main
+
+    async def on_event(self, event: events.Event) -> None:
+        """Only changed lines are drawn, so a key has to wipe off what others have written on the terminal."""
+        if isinstance(event, events.Key) and time.monotonic() - self._repainted >= _REPAINT_S:
+            self._repainted = time.monotonic()
+            self.screen.refresh()
+        await super().on_event(event)

@@ -1,0 +1,196 @@
+"""`gpu top` over several machines. It only shows: its source can do no deed, so no key reaches a process here."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from gpuvalet.client.fleet_watch import FleetWatch
+from gpuvalet.model.fleet import Answer, devices_of
+from gpuvalet.model.reason import Reason
+from gpuvalet.model.records import Record
+from gpuvalet.model.text import printable
+from gpuvalet.model.units import format_memory, plural
+from gpuvalet.probe import host
+from gpuvalet.tui import ink
+from gpuvalet.tui.board import Board
+from gpuvalet.tui.ink import AMBER, BLUE, CYAN, GREY, RED, STATES, VIOLET, Line, Span, figure
+from gpuvalet.tui.look import Deed, Look, Said, Subject
+from gpuvalet.tui.past import Past
+from gpuvalet.tui.table import Column, Facts, Table
+from gpuvalet.views.fleet_text import held_by, name_of, number_of, processes_of, remarks, row_of, summary
+
+_GLANCE_S = 0.25
+
+
+class FleetSource:
+    def __init__(self, fleet: FleetWatch) -> None:
+        self._fleet, self.interval_s, self._viewer = fleet, fleet.interval_s, host.user_name(os.geteuid())
+        self._timer: asyncio.TimerHandle | None = None
+
+    def watch(self, on_look: Callable[[Look], None], shown: Sequence[Answer] = ()) -> None:
+        answers = self._fleet.latest()
+        self._timer = asyncio.get_running_loop().call_later(_GLANCE_S, self.watch, on_look, answers)
+        if answers != shown:
+            on_look(Look(viewer=self._viewer, fleet=answers))
+
+    def refresh(self) -> None:
+        self._fleet.hurry()
+
+    def begin(self, deed: Deed, on_said: Callable[[Said], None]) -> _Refusal:
+        advice = f"Act there: `ssh -t {deed.subject.host or 'HOST'} gpu top`."
+        said = Said(failure=Reason("remote", "several machines are only shown.", advice), is_last=True)
+        asyncio.get_running_loop().call_soon(on_said, said)
+        return _Refusal()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._fleet.close()
+
+
+class _Refusal:
+    """A talk that is over as it begins."""
+
+    def answer(self, text: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Place(NamedTuple):
+    turn: int  # in the order of the hosts and their GPUs
+    answer: Answer
+    gpu: Record  # empty for a host that shows none
+    device: Record
+    process: Record
+
+    @property
+    def number(self) -> str:
+        return number_of(self.gpu, self.device) if self.gpu else "-"
+
+
+class FleetGpus(Table[Place]):
+    title = "GPUs"
+    verbs = ()
+    columns: Sequence[Column] = (
+        Column("HOST", 4, 20),
+        Column("GPU", 3, 5, is_number=True),
+        Column("NAME", 4, 18),
+        Column("STATE", 8, 8),
+        Column("MEMORY", 10, 10, from_columns=100),
+        Column("FREE", 8, 9, is_number=True),
+        Column("UTIL", 4, 5, is_number=True),
+        Column("TEMP", 4, 5, is_number=True, from_columns=110),
+        Column("HELD BY"),
+    )
+
+    def __init__(self, past: Past) -> None:
+        super().__init__(past)
+        self.orders = {
+            "HOST": lambda place: place.turn,
+            "FREE": lambda place: -(place.device.get("memory_free_mib") or 0),
+            "UTIL": lambda place: -(place.device.get("utilization_pct") or 0),
+        }
+
+    def items(self) -> Sequence[Place]:
+        found = [
+            (answer, gpu, device)
+            for answer in self.past.look.fleet
+            for gpu, device in [(gpu, device) for gpu in answer.gpus for device in devices_of(gpu)] or [({}, {})]
+        ]
+        return [Place(turn, *each, {}) for turn, each in enumerate(found)]
+
+    def key(self, item: Place) -> Hashable:
+        return item.answer.host, item.number, item.process.get("pid")
+
+    def cells(self, item: Place) -> Sequence[Span]:
+        _, answer, gpu, device, _ = item
+        if not gpu:
+            state = ("asking", GREY) if answer.is_pending else ("unknown", RED)
+            cause = "it shows no GPU" if answer.status else answer.problem
+            return [(answer.host, "bold"), ("-", GREY), ("", ""), state, *[("", "")] * 4, (printable(cause), state[1])]
+        used_pct = ink.share(device["memory_used_mib"], device["memory_total_mib"])
+        return [
+            (answer.host, "bold"),
+            (item.number, ""),
+            (name_of(gpu, device), ""),
+            (device["state"], STATES[device["state"]]),
+            ("".join(text for text, _ in ink.bar(used_pct, 10, "")), VIOLET),
+            (format_memory(device["memory_free_mib"]), ""),
+            (figure(device["utilization_pct"], "%"), ""),
+            (figure(device["temperature_c"], "°C"), ""),
+            (printable(device["error"] or ""), RED) if device["state"] == "unknown" else (held_by(gpu, device), ""),
+        ]
+
+    def is_mine(self, item: Place) -> bool:
+        processes = [item.process] if item.process else processes_of(item.gpu, item.device) if item.gpu else []
+        return any(each["user"] == self.past.look.viewer for each in processes)
+
+    def subject(self, item: Place) -> Subject:
+        what = f"PID {item.process['pid']} on " if item.process else f"GPU {item.number} of " if item.gpu else ""
+        return Subject(what + item.answer.host, host=item.answer.host)
+
+    def facts(self, item: Place) -> Facts:
+        status = item.answer.status or {}
+        yield "", not status and item.answer.problem
+        told = item.process or item.device
+        yield from ((key, value) for key, value in told.items() if not isinstance(value, list))
+        yield from ((key, status.get(key)) for key in ("hostname", "driver", "via", "time"))
+        yield from (("", text) for text in remarks(item.answer))
+
+    def when_empty(self) -> str:
+        return "Nothing runs on the GPUs that have been read."
+
+
+class FleetProcesses(FleetGpus):
+    title = "Processes"
+    columns = (
+        Column("HOST", 4, 20),
+        Column("GPU", 3, 5, is_number=True),
+        Column("PID", 5, 8, is_number=True),
+        Column("USER", 4, 10),
+        Column("MEMORY", 8, 9, is_number=True),
+        Column("AGE", 6, 7, is_number=True, from_columns=100),
+        Column("COMMAND"),
+        Column("PART OF", from_columns=70),
+    )
+
+    def __init__(self, past: Past) -> None:
+        super().__init__(past)
+        self.orders = {
+            "HOST": lambda place: place.turn,
+            "MEMORY": lambda place: -(place.process["memory_mib"] or 0),
+            "AGE": lambda place: -(place.process["age_s"] or 0),
+            "USER": lambda place: place.process["user"] or "",
+        }
+
+    def items(self) -> Sequence[Place]:
+        places = (place for place in super().items() if place.gpu)
+        return [place._replace(process=each) for place in places for each in processes_of(place.gpu, place.device)]
+
+    def cells(self, item: Place) -> Sequence[Span]:
+        row = row_of(item.process)
+        return [
+            (item.answer.host, "bold"),
+            (item.number, ""),
+            (row.pid, GREY),
+            (row.user, "bold" if self.is_mine(item) else ""),
+            (row.memory, ""),
+            (row.age, GREY),
+            (row.what, ""),
+            (row.place, CYAN),
+        ]
+
+
+class FleetBoard(Board):
+    kinds: Sequence[Callable[[Past], Table[Any]]] = (FleetGpus, FleetProcesses)
+    offers_graphs = False
+
+    def _upper(self, gpu: int | None, columns: int, height: int) -> list[Line]:
+        answers = self.past.look.fleet
+        name = (f" {plural(len(answers), 'host')} ", f"bold reverse {BLUE}")
+        told = [f" {answer.host}: {printable(text)}" for answer in answers for text in remarks(answer)]
+        lines = [[name, (f"  {summary(answers)}", "")], *([(text, AMBER)] for text in told[: height // 6])]
+        return [ink.clipped(line, columns) for line in lines]

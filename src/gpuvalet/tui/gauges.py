@@ -1,0 +1,162 @@
+"""The upper half of the screen: the machine, its GPUs, their graphs, and what is amiss."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from gpuvalet.model.snapshot import Gpu
+from gpuvalet.model.text import cut, fit, printable, width, wrap
+from gpuvalet.model.units import format_duration, format_exact_duration, plural
+from gpuvalet.policy.occupancy import is_infrastructure
+from gpuvalet.tui import ink
+from gpuvalet.tui.ink import AMBER, BLUE, CYAN, GREY, RED, VIOLET, Line
+from gpuvalet.tui.look import Look
+from gpuvalet.tui.past import CPU, MEMORY, UTILIZATION, Past
+from gpuvalet.views.services import alarms
+from gpuvalet.views.status_text import memory_text, short_name
+
+_NAMES_FROM = 110  # columns
+
+
+def heading(past: Past, columns: int) -> Line:
+    snapshot = past.look.snapshot
+    models = {short_name(gpu) for gpu in snapshot.gpus if gpu.name}
+    count = len(snapshot.gpus)
+    facts = [f"{count} × {min(models)}" if len(models) == 1 else plural(count, "GPU") if count else ""]
+    facts += [f"driver {printable(snapshot.driver)}"] if snapshot.driver and columns >= 100 else []
+    name = "SIMULATED GPUs" if snapshot.source == "simulated" else printable(snapshot.host or "gpu top")
+    states = Counter(past.state(device) for device in snapshot.devices)
+    right = [(f"{states[state]} {state}  ", style) for state, style in ink.STATES.items() if states[state]]
+    clock = time.strftime("%H:%M:%S", time.localtime(snapshot.time)) if snapshot.time else ""
+    left = [(f" {cut(name, 24)} ", f"bold reverse {BLUE}"), ("  " + " · ".join(filter(None, facts)), "")]
+    return ink.spread(left, [*right, (f"{clock} ", GREY)], columns)
+
+
+def host(look: Look, columns: int) -> Line:
+    load, size = look.host, min(max((columns - 62) // 2, 4), 20)
+    ram_pct = ink.share(load.ram_used_mib, load.ram_total_mib)
+    ram = (
+        f"{load.ram_used_mib / 1024:.1f} / {load.ram_total_mib / 1024:.0f} GiB"
+        if load.ram_used_mib and load.ram_total_mib
+        else "?"
+    )
+    left = [(" CPU ", GREY), *ink.bar(load.cpu_pct, size, CYAN), (f" {ink.figure(load.cpu_pct, '%'):>4}", "")]
+    left += [("   RAM ", GREY), *ink.bar(ram_pct, size, ink.alarm(ram_pct, 85, 95, CYAN)), (f" {ram}", "")]
+    cores = f" on {plural(look.snapshot.cpus, 'core')}" if look.snapshot.cpus and columns >= 100 else ""
+    right = [f"load {load.load:.1f}{cores}"] if load.load is not None else []
+    right += [] if look.daemon_is_up or load.load is None else ["no daemon"]
+    return ink.spread(left, [(" · ".join(right) + " ", GREY)] if columns >= 76 else [], columns)
+
+
+def devices_of(look: Look) -> list[Gpu]:
+    return [part for gpu in look.snapshot.gpus for part in (gpu, *(gpu.instances or ()))]
+
+
+def number_of(gpu: Gpu) -> str:
+    return str(gpu.index) if gpu.mig is None else f"{gpu.index}:{gpu.mig}"
+
+
+def gpus(past: Past, devices: Sequence[Gpu], columns: int, chosen: int | None) -> list[Line]:
+    """A heading, and a line for each."""
+    if not devices:
+        return []
+    number = max(3, *(len(number_of(gpu)) for gpu in devices))
+    differ = len({gpu.name for gpu in devices if gpu.name}) > 1
+    name = min(max(width(short_name(gpu)) for gpu in devices), 18) + 2 if differ and columns >= _NAMES_FROM else 0
+    memory = max(len(memory_text(gpu)) for gpu in devices)
+    room = max(columns - number - name - memory - 34, 4)
+    who = min(room * 3 // 10, 36) if room >= 44 else 0
+    size = min((room - who) * 3 // 10, 24) if room >= 20 else room // 2
+    history = room - who - 2 * size
+    titles = f" {'GPU':>{number}}  {'NAME' * bool(name):<{name}}STATE    "
+    titles += f"{'MEMORY':<{size + memory + 1}}  {'UTIL':<{size + 5}} "
+    titles += f"{'HISTORY ' * (history >= 8):>{history}} TEMP  POWER{'  HELD BY' * bool(who)}"
+    lines: list[Line] = [[(titles, GREY)]]
+    for gpu in devices:
+        state, stale_s = past.state(gpu), past.stale_s(gpu)
+        line = [(" ", ""), (number_of(gpu).rjust(number), "bold reverse" if gpu.index == chosen else "bold")]
+        line += [
+            ("  " + (fit(short_name(gpu), name - 2) + "  " if name else ""), ""),
+            (f"{state:<9}", ink.STATES[state]),
+        ]
+        if gpu.failure:
+            lines.append([*line, (printable(gpu.failure), RED)])
+            continue
+        used_pct = ink.share(gpu.memory_used_mib, gpu.memory_total_mib)
+        readings = [
+            *ink.bar(used_pct, size, ink.alarm(used_pct, 90, 97, VIOLET)),
+            (f" {memory_text(gpu):>{memory}}  ", ""),
+        ]
+        if gpu.mig is None:
+            readings += [
+                *ink.bar(gpu.utilization_pct, size, BLUE),
+                (f" {ink.figure(gpu.utilization_pct, '%'):>4} ", ""),
+            ]
+            if stale_s is not None:
+                readings.append((fit(f"{format_duration(stale_s)} old", history), ""))
+            elif history:
+                readings.append((ink.spark(past.series(UTILIZATION, gpu.index), history), BLUE))
+            readings.append((f"{ink.figure(gpu.temperature_c, '°C'):>5}", ink.alarm(gpu.temperature_c, 81, 90)))
+            readings.append((f" {ink.figure(gpu.power_w, ' W'):>6}", ""))
+        else:
+            readings.append((fit(short_name(gpu), size + history + 18), GREY))
+        readings += [(f"  {cut(held_by(past.look, gpu), who - 1)}", "")] if who else []
+        lines.append(line + (readings if stale_s is None else [(text, GREY) for text, _ in readings]))
+    return lines
+
+
+def held_by(look: Look, gpu: Gpu) -> str:
+    overview, largest = look.overview, sorted(gpu.processes or (), key=lambda process: -(process.memory_mib or 0))
+    booked = [f"booked by {booking.user}" for booking in overview.bookings if booking.covers(gpu)]
+    names: list[str] = []
+    for process in largest:
+        if (name := process.service or process.user or "?") not in names and not is_infrastructure(process):
+            names.append(name)
+    names += [job.user for job in overview.running if any(grant.is_on(gpu) for grant in job.grants)]
+    names += [f"kept for job {overview.kept_for}"] if any(grant.is_on(gpu) for grant in overview.kept) else []
+    names += ["not in the pool"] if any(map(gpu.is_called, overview.excluded)) else []
+    return printable(" · ".join(filter(None, (*booked, ", ".join(dict.fromkeys(names))))))
+
+
+def graphs(past: Past, index: int | None, columns: int, rows: int, interval_s: float) -> list[Line]:
+    """Side by side, under their titles: those of one GPU or of all, and the host's CPU."""
+    whose = "all GPUs" if index is None else f"GPU {index}"
+    panels = [
+        (f"{whose}: {UTILIZATION}", past.series(UTILIZATION, index), BLUE),
+        (f"{whose}: {MEMORY}", past.series(MEMORY, index), VIOLET),
+        (f"host: {CPU}", past.series(CPU), CYAN),
+    ][: 3 if columns >= 100 else 2]
+    lines: list[Line] = [[(" ", "")] for _ in range(rows + 2)]
+    for number, (title, series, style) in enumerate(panels):
+        size = (columns - 2 + number) // len(panels) - 2
+        now = [(f" {ink.figure(series[-1] if series else None, '%')} ", f"bold {style}"), ("─", GREY)]
+        lines[0] += [("╭", GREY), *ink.spread([("─", GREY), (f" {title} ", "")], now, size, "─"), ("╮", GREY)]
+        for line, text in zip(lines[1:], ink.graph(series, size, rows), strict=False):
+            line += [("│", GREY), (text, style), ("│", GREY)]
+        lines[-1].append((f"╰{f'─ {format_exact_duration(round(size * interval_s))} ago '.ljust(size, '─')}╯", GREY))
+    return lines
+
+
+def troubles(past: Past, columns: int) -> list[Line]:
+    return [[(f" {line}", style)] for text, style in _troubles(past) for line in wrap(text, columns - 2)[:3]]
+
+
+def _troubles(past: Past) -> Iterator[tuple[str, str]]:
+    overview, snapshot = past.look.overview, past.look.snapshot
+    if not past.has_looked:
+        yield "Reading the GPUs…", GREY
+    elif snapshot.failure:
+        yield f"{snapshot.failure.text} {snapshot.failure.advice}".replace("`gpu --timeout", "`gpu top --timeout"), RED
+    elif past.is_late:
+        yield "No new readings have come, so these are stale.", AMBER
+    elif stale := [str(gpu.index) for gpu in snapshot.gpus if past.stale_s(gpu) is not None]:
+        yield f"The driver does not answer for GPU {', '.join(stale)}; the last readings are shown.", AMBER
+    if overview.problem:
+        yield f"Jobs and bookings are not shown: {overview.problem}", RED
+    yield from ((text, RED) for text in alarms(overview))
+    if overview.paused:
+        yield "Paused: no job starts until `gpu resume`.", AMBER
+    if overview.waiting and overview.daemon_is_down:
+        yield f"{plural(overview.waiting, 'job')} waiting, and the daemon is down · `gpu daemon start`", RED

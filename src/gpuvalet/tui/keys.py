@@ -1,0 +1,50 @@
+"""The keys, as the footer and the help show them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpuvalet.tui import ink
+from gpuvalet.tui.ink import BLUE, GREY, Line
+from gpuvalet.tui.look import Subject
+
+VERBS = {"tree": "t", "logs": "l", "why": "w", "kill": "k", "keep": "p", "cancel": "c", "free": "f"}
+_GENERAL = (("↑↓", "select"), ("tab", "next"), ("s", "sort"), ("/", "filter"), ("m", "mine"), ("g", "graphs"))
+_ALWAYS = (("?", "help"), ("q", "quit"))
+HELP = (
+    ("↑ ↓", "select a row; also Page Up, Page Down, Home, End and the mouse"),
+    ("tab 1-5", "processes, the queue, services, findings, GPUs; also ← →"),
+    ("s S", "sort by the next column; reverse the order"),
+    ("/", "show only the rows with these words"),
+    ("m", "show only what is mine"),
+    ("g", "show or hide the graphs, which follow the selected row's GPU"),
+    ("r", "read and judge everything again now"),
+    ("escape", "close a window, or drop the selection, or the filter"),
+    ("enter", "details"),
+    ("t", "the process tree"),
+    ("l", "follow its job's log"),
+    ("w", "why it is slow, waits or failed; with no row, of the machine"),
+    ("k", "kill the process"),
+    ("p", "keep it, so that it is not stopped for being idle"),
+    ("c", "cancel its job"),
+    ("f", "free a GPU"),
+    ("q", "quit"),
+)
+
+
+def applies(verb: str, subject: Subject) -> bool:
+    needs = {"tree": subject.pid, "kill": subject.pid, "logs": subject.job, "cancel": subject.job}
+    return bool(subject.host or (needs | {"keep": subject.pid or subject.job}).get(verb, True))
+
+
+def hints(pairs: Sequence[tuple[str, str]]) -> Line:
+    return [span for key, what in pairs for span in ((f" {key}", f"bold {BLUE}"), (f" {what} ", GREY))]
+
+
+def footer(verbs: Sequence[str], has_row: bool, columns: int, *, with_graphs: bool = True) -> list[Line]:
+    """One line or two, by the width alone, so that the table does not jump when a row is selected."""
+    deeds = hints([("enter", "details")] * has_row + [(VERBS[verb], verb) for verb in verbs])
+    general = hints([pair for pair in _GENERAL if with_graphs or pair[0] != "g"])
+    if columns >= 146:
+        return [ink.spread(general + deeds, hints(_ALWAYS), columns)]
+    return [deeds, ink.spread(general, hints(_ALWAYS), columns)]

@@ -1,0 +1,241 @@
+"""The tables of the queue, the services, the findings and the GPUs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Hashable, Sequence
+
+from gpuvalet.model.finding import Finding
+from gpuvalet.model.records import Record
+from gpuvalet.model.service import Standing
+from gpuvalet.model.snapshot import Gpu, Process
+from gpuvalet.model.text import printable
+from gpuvalet.model.units import format_duration, format_memory
+from gpuvalet.tui.gauges import devices_of, held_by, number_of
+from gpuvalet.tui.ink import AMBER, CYAN, GREEN, GREY, RED, STATES, Span, figure
+from gpuvalet.tui.look import Subject
+from gpuvalet.tui.table import Column, Facts, Table
+from gpuvalet.views import jobs_text, services
+from gpuvalet.views.status import problem
+from gpuvalet.views.status_text import memory_text, short_name
+from gpuvalet.views.times import clock
+
+_TURN = {"running": 0, "queued": 1}
+
+
+def _turn(job: Record) -> tuple[float, ...]:
+    """The running, then the waiting as they should start, then those that ended last."""
+    return _TURN.get(job["state"], 2), -(job["ended"] or 0), job["expected_start"] or math.inf, job["id"]
+
+
+class Queue(Table[Record]):
+    title = "Queue"
+    verbs = ("logs", "why", "keep", "cancel")
+    columns = (
+        Column("ID", 4, 9, is_number=True),
+        Column("USER", 4, 10),
+        Column("STATE", 7, 9),
+        Column("GPU", 3, 9, from_columns=100),
+        Column("TIME", 4, 15, from_columns=100),
+        Column("COMMAND"),
+        Column("REASON", weight=2),
+    )
+    orders = {  # noqa: RUF012
+        "STATE": _turn,
+        "ID": lambda job: job["id"],
+        "USER": lambda job: job["user"],
+    }
+
+    def items(self) -> Sequence[Record]:
+        return self.past.look.jobs
+
+    def at_a_glance(self, items: Sequence[Record]) -> Sequence[Record]:
+        return [job for job in items if not job["ended"]]
+
+    def key(self, item: Record) -> Hashable:
+        return item["id"], bool(item["folded"])
+
+    def cells(self, item: Record) -> Sequence[Span]:
+        return [
+            (jobs_text.id_cell(item), ""),
+            (printable(item["user"]), "bold" if self.is_mine(item) else ""),
+            (item["state"], STATES.get(item["state"], "")),
+            (jobs_text.gpus_cell(item), ""),
+            (jobs_text.time_cell(item, time.time()), GREY),
+            (printable(jobs_text.what_cell(item)[:400]), GREY if item["ended"] else ""),
+            (printable(jobs_text.note_on(item)), "" if item["state"] == "queued" else GREY),
+        ]
+
+    def is_mine(self, item: Record) -> bool:
+        return bool(item["user"] == self.past.look.viewer)
+
+    def subject(self, item: Record) -> Subject:
+        gpu = item["gpus"][0][0] if item["gpus"] and not item["ended"] else None
+        return Subject(f"job {item['id']}", job=item["id"], group=item["group"] if item["folded"] else None, gpu=gpu)
+
+    def facts(self, item: Record) -> Facts:
+        return jobs_text.facts_of(item)
+
+    def when_empty(self) -> str:
+        if self.past.look.daemon_is_up:
+            return "No jobs. Queue one with `gpu submit -- COMMAND`."
+        advice = "" if self.past.look.overview.problem else " `gpu jobs` starts one."  # not a shared or a stuck one
+        return f"No daemon answers, so the queue is not shown.{advice}"
+
+
+class Services(Table[Standing]):
+    title = "Services"
+    verbs = ("free",)
+    columns = (
+        Column("SERVICE", 7, 20),
+        Column("STATE", 7, 9),
+        Column("PRIORITY", 8, 9),
+        Column("GPU", 3, 9),
+        Column("MEMORY", 8, 9, is_number=True),
+        Column("REMARK"),
+    )
+    orders = {"SERVICE": lambda each: each.name, "STATE": lambda each: each.shown_state}  # noqa: RUF012
+
+    def items(self) -> Sequence[Standing]:
+        return self.past.look.overview.services
+
+    def key(self, item: Standing) -> Hashable:
+        return item.name
+
+    def cells(self, item: Standing) -> Sequence[Span]:
+        sizes, state = [process.memory_mib for _, process in self._places(item)], item.shown_state
+        return [
+            (printable(item.name), ""),
+            (state, GREEN if state == "running" else STATES.get(state, CYAN)),
+            (item.service.priority, ""),
+            (",".join(map(str, self._gpus(item))) or "-", ""),
+            ("?" if None in sizes else format_memory(sum(filter(None, sizes))) if sizes else "-", ""),
+            (printable(services.remark_on(item) or ""), RED if item.problem else ""),
+        ]
+
+    def is_mine(self, item: Standing) -> bool:
+        return (item.service.user or self.past.look.overview.steward) == self.past.look.viewer
+
+    def subject(self, item: Standing) -> Subject:
+        return Subject(f"service {item.name}", gpu=next(iter(self._gpus(item)), None))
+
+    def facts(self, item: Standing) -> Facts:
+        yield "state", item.shown_state + (f" since {clock(item.since)}" if item.since else "")
+        yield "", services.remark_on(item)
+        yield "priority", item.service.priority
+        yield "manager", f"{item.service.manager} {item.service.target or ''}"
+        for gpu, process in self._places(item):
+            yield gpu.label, f"PID {process.pid} holds {format_memory(process.memory_mib)}"
+
+    def when_empty(self) -> str:
+        return "No service is declared. `gpu service discover` finds those that run."
+
+    def _places(self, item: Standing) -> list[tuple[Gpu, Process]]:
+        gpus = self.past.look.snapshot.gpus
+        return [(gpu, process) for gpu in gpus for process in gpu.processes or () if process.service == item.name]
+
+    def _gpus(self, item: Standing) -> list[int]:
+        return services.gpus_cell(item, {"gpus": sorted({gpu.index for gpu, _ in self._places(item)})})
+
+
+class Findings(Table[Finding]):
+    title = "Findings"
+    verbs = ("tree", "why", "kill", "keep", "free")
+    columns = (Column("FINDING", 7, 14), Column("GPU", 3, 4, is_number=True), Column("EVIDENCE"))
+    orders = {  # noqa: RUF012
+        "GPU": lambda each: (each.gpu or 0, each.code, each.pid or 0),
+        "FINDING": lambda each: each.code,
+    }
+
+    def items(self) -> Sequence[Finding]:
+        return list({self.key(each): each for each in self.past.look.findings}.values())
+
+    def key(self, item: Finding) -> Hashable:
+        return item.code, item.gpu, item.pid, item.advice
+
+    def cells(self, item: Finding) -> Sequence[Span]:
+        return [(item.code, AMBER), ("-" if item.gpu is None else str(item.gpu), ""), (printable(item.evidence), "")]
+
+    def is_mine(self, item: Finding) -> bool:
+        """What is wrong with a card concerns everybody."""
+        process = self._process(item)
+        return item.pid is None or (process is not None and process.user == self.past.look.viewer)
+
+    def subject(self, item: Finding) -> Subject:
+        process = self._process(item)
+        start_ticks = process.lineage[0][1] if process and process.lineage else None
+        title = f"PID {item.pid}" if item.pid else f"GPU {item.gpu}"
+        return Subject(title, item.pid, start_ticks, item.job, gpu=item.gpu)
+
+    def facts(self, item: Finding) -> Facts:
+        judged = self.past.look.diagnosed
+        yield from (("finding", item.code), ("evidence", item.evidence), ("fix", item.advice))
+        yield "judged", item.pid and judged and f"{format_duration(time.time() - judged)} ago"
+
+    def when_empty(self) -> str:
+        judged = self.past.look.diagnosed
+        if judged is None or self.past.look.snapshot.failure:
+            return "Nothing has been judged yet."
+        return f"Nothing was found {format_duration(time.time() - judged)} ago. `w` looks closer."
+
+    def _process(self, item: Finding) -> Process | None:
+        gpus = self.past.look.snapshot.gpus
+        return next((each for gpu in gpus for each in gpu.processes or () if each.pid == item.pid), None)
+
+
+class Gpus(Table[Gpu]):
+    title = "GPUs"
+    verbs = ("why", "free")
+    columns = (
+        Column("GPU", 4, 5, is_number=True),
+        Column("NAME", 4, 22),
+        Column("STATE", 8, 8),
+        Column("FREE", 8, 9, is_number=True),
+        Column("HELD BY"),
+        Column("REMARK"),
+    )
+    orders = {  # noqa: RUF012
+        "GPU": lambda gpu: (gpu.index, gpu.mig is not None, gpu.mig),
+        "FREE": lambda gpu: -(gpu.memory_free_mib or 0),
+    }
+
+    def items(self) -> Sequence[Gpu]:
+        return devices_of(self.past.look)
+
+    def at_a_glance(self, items: Sequence[Gpu]) -> Sequence[Gpu]:
+        return ()  # the top of the screen has them
+
+    def key(self, item: Gpu) -> Hashable:
+        return item.index, item.mig
+
+    def cells(self, item: Gpu) -> Sequence[Span]:
+        state = self.past.state(item)
+        return [
+            (number_of(item), "bold"),
+            (short_name(item), ""),
+            (state, STATES[state]),
+            (format_memory(item.memory_free_mib), ""),
+            (held_by(self.past.look, item), ""),
+            (printable(problem(item) or ""), RED if item.failure else GREY),
+        ]
+
+    def is_mine(self, item: Gpu) -> bool:
+        return any(process.user == self.past.look.viewer for process in item.processes or ())
+
+    def subject(self, item: Gpu) -> Subject:
+        return Subject(item.label, gpu=item.index)
+
+    def facts(self, item: Gpu) -> Facts:
+        look = self.past.look
+        yield from (("name", item.name), ("UUID", item.uuid), ("state", self.past.state(item)), ("", problem(item)))
+        yield "memory", f"{memory_text(item)}, {format_memory(item.memory_free_mib)} free"
+        yield "no owner", item.unattributed_mib and format_memory(item.unattributed_mib)
+        yield "busy", figure(item.utilization_pct, "%")
+        yield "heat", figure(item.temperature_c, " °C")
+        yield "power", f"{figure(item.power_w, ' W')} of {figure(item.power_limit_w, ' W')}"
+        yield from (("mode", item.compute_mode), ("held by", held_by(look, item)))
+        yield from ((each.code, each.evidence) for each in look.findings if each.gpu == item.index)
+
+    def when_empty(self) -> str:
+        return "No GPU has been read."

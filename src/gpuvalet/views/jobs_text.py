@@ -1,0 +1,147 @@
+"""Jobs for people: a table, or all about one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+
+from gpuvalet.model.text import cut, fit, printable, width, wrap
+from gpuvalet.model.units import format_duration, format_exact_duration, format_memory, plural
+from gpuvalet.views.job_list import JobList, likeness
+from gpuvalet.views.terminal import Screen
+from gpuvalet.views.times import clock
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuvalet.model.records import Record
+
+_STYLES = {"running": "blue", "queued": "yellow", "done": "green", "failed": "red", "cancelled": "dim"}
+_ORDER = {"running": 1, "queued": 2}  # the finished come first, and so scroll away first
+
+
+def table(listing: JobList, screen: Screen, *, is_partial: bool) -> list[str]:
+    """A line a job. A note too long for that line goes under it."""
+    jobs = sorted(listing.jobs, key=lambda job: _ORDER.get(job["state"], 0))
+    if not jobs:
+        return ["No jobs. Queue one with `gpu submit -- COMMAND`." if is_partial else "No such jobs."]
+    now, ids, kinds = time.time(), list(map(id_cell, jobs)), list(map(likeness, jobs))
+    examples = dict(zip(kinds, jobs, strict=True))
+    cells = {kind: (job["user"], job["state"], gpus_cell(job), time_cell(job, now)) for kind, job in examples.items()}
+    heads = ("USER", "STATE", "GPU", "TIME")
+    columns = zip(heads, *set(cells.values()), strict=True)
+    sizes = [max(map(len, ("ID", *ids)))]
+    sizes += [min(max(map(width, column)), most) for column, most in zip(columns, (12, 9, 15, 15), strict=True)]
+    room = max(screen.columns - sum(sizes) - 2 * len(sizes), 12)
+    indent = " " * (sizes[0] + 2)
+
+    def middle(cells: tuple[str, ...]) -> str:
+        user, state, gpus, took = (fit(printable(cell), size) for cell, size in zip(cells, sizes[1:], strict=True))
+        return f"{user}  {screen.paint(state, _STYLES.get(cells[1], ''))}  {gpus}  {took}"
+
+    lines = [screen.paint(f"{'ID'.rjust(sizes[0])}  {middle(heads)}  COMMAND", "bold")]
+    shared = {kind: (middle(cells[kind]), note_on(job)) for kind, job in examples.items()}
+    last_note = None
+    for job, job_id, kind in zip(jobs, ids, kinds, strict=True):
+        between, note = shared[kind]
+        line, what = f"{job_id.rjust(sizes[0])}  {between}  ", printable(what_cell(job))
+        if note and len(note) + 3 + min(len(what), 24) <= room and note.isascii():
+            lines.append(f"{line}{cut(what, room - len(note) - 3)} {screen.paint(f'· {printable(note)}', 'dim')}")
+        elif note and note == last_note:
+            lines.append(f"{line}{cut(what, room - 11)} {screen.paint('· as above', 'dim')}")
+        else:
+            lines.append(line + cut(what, room))
+            lines += [indent + screen.paint(part, "dim") for part in wrap(note, screen.columns - len(indent))]
+        last_note = note
+    unlisted = listing.queued - sum(1 + job["folded"] for job in jobs if job["state"] == "queued")
+    if is_partial and unlisted > 0:
+        lines.append(f"… and {unlisted} more queued; `gpu jobs --all` lists them")
+    if listing.paused:
+        lines.append(screen.paint("paused: no job starts until `gpu resume`", "yellow"))
+    return lines
+
+
+def details(job: Record, screen: Screen) -> list[str]:
+    lines = []
+    for label, text in facts_of(job):
+        for number, part in enumerate(wrap(text or "", screen.columns - 11)):
+            lines.append(screen.paint(("" if number else label).ljust(11), "dim") + part)
+    return lines
+
+
+def facts_of(job: Record) -> Iterator[tuple[str, str | None]]:
+    reason, request = job["reason"] or {}, job["request"]
+    yield "job", f"{job['id']} of {job['user']}" + (f", in group g{job['group']}" if job["group"] != job["id"] else "")
+    if slurm := job.get("slurm"):
+        yield "in Slurm", f"job {slurm['job'] or '?'}" + (f" at {slurm['host']}" if slurm["host"] else "")
+    yield "name", job["name"]
+    yield "command", job["command"]
+    yield "state", job["state"] + (f": {reason['text']}" if reason else "")
+    yield "", reason.get("advice")
+    asked = [
+        f"GPU {','.join(request['gpu_ids'])}" if request["gpu_ids"] else plural(request["gpus"], "GPU"),
+        _share(request) and f"{_share(request)} each",
+        request["cpus"] and f"{request['cpus']:g} cores",
+        request["ram_mib"] and f"{format_memory(request['ram_mib'])} RAM",
+        request["time_s"] and f"at most {format_exact_duration(request['time_s'])}",
+        f"{request['priority']} priority",
+    ]
+    yield "asked for", ", ".join(filter(None, asked))
+    yield "GPUs", gpus_cell(job) if job["gpus"] else None
+    yield "used", _usage(job)
+    yield "retries", f"{job['retried']} of {request['retries']}" if request["retries"] else None
+    for label, key in (("submitted", "submitted"), ("expected", "expected_start"), ("started", "started")):
+        yield label, job[key] and clock(job[key])
+    yield "ended", job["ended"] and clock(job["ended"]) + (f", after {time_cell(job, 0)}" if job["started"] else "")
+    yield "exit code", None if job["exit_code"] is None else str(job["exit_code"])
+
+
+def id_cell(job: Record) -> str:
+    return f"g{job['group']}" if job["folded"] else str(job["id"])
+
+
+def what_cell(job: Record) -> str:
+    what = f"{job['name']}: {job['summary']}" if job["name"] else job["summary"]
+    return f"{job['folded'] + 1} jobs like {what}" if job["folded"] else str(what)
+
+
+def _share(request: Record) -> str | None:
+    if request["memory_mib"]:
+        return format_memory(request["memory_mib"])
+    return f"{request['memory_pct']:g}%" if request["memory_pct"] else None
+
+
+def gpus_cell(job: Record) -> str:
+    """The numbers of those that it has or had."""
+    return (
+        ",".join(str(index) if mig is None else f"{index}:{mig}" for index, mig in job["gpus"]) if job["gpus"] else "-"
+    )
+
+
+def time_cell(job: Record, now: float) -> str:
+    """How long it ran, or has run, or has waited."""
+    if job["state"] == "queued":
+        return format_duration(now - job["submitted"])
+    if job["started"] is None:
+        return "-"
+    took, limit_s = format_duration((job["ended"] or now) - job["started"]), job["request"]["time_s"]
+    return f"{took}/{format_exact_duration(limit_s)}" if limit_s and not job["ended"] else took
+
+
+def _usage(job: Record) -> str | None:
+    peak_mib, mean_pct = job["peak_memory_mib"], job["mean_utilization_pct"]
+    parts = [
+        peak_mib is not None and f"peak {format_memory(peak_mib)}",
+        mean_pct is not None and f"{mean_pct:.0f}% util",
+    ]
+    return ", ".join(part for part in parts if part) or None
+
+
+def note_on(job: Record) -> str:
+    reason = job["reason"]["text"] if job["reason"] else ""
+    if slurm := job.get("slurm"):
+        reason = "; ".join(filter(None, (f"Slurm {slurm['job'] or '?'}", reason)))
+    if job["state"] == "queued":
+        reason = reason.partition(";")[0] if job["reason"]["code"] == "behind" else reason  # the rest is shown above
+        return f"starts ~{clock(job['expected_start'])}; {reason}" if job["expected_start"] else reason
+    retry = f"retry {job['retried']}" if job["retried"] else None
+    return "; ".join(filter(None, (retry, reason, job["ended"] and _usage(job))))

@@ -1,0 +1,96 @@
+"""The changes that the page can ask for. Each passes the visitor's session on, and the daemon decides."""
+
+import os
+import re
+from collections.abc import Awaitable, Callable
+
+from gpuvalet.client.desk import DaemonDesk
+from gpuvalet.client.moments import parse_moment
+from gpuvalet.client.taking import has_gone
+from gpuvalet.daemon.reclaiming.taking import Order
+from gpuvalet.model.errors import BadInput, Failure
+from gpuvalet.model.records import Record, booking_from
+from gpuvalet.model.units import format_exact_duration, listed, parse_gpu_ids
+from gpuvalet.views.times import clock
+from gpuvalet.web.context import Context
+from gpuvalet.web.fields import MOST_BODY_BYTES
+
+_PATIENCE_S = 30.0
+
+
+async def _sign_in(context: Context) -> Record:
+    """Takes the code, or the whole link."""
+    code = (context.fields.text("code", 1000) or "").rpartition("=")[2]
+    return {"session": await context.visitor.redeem(code), "message": "You are signed in."}
+
+
+async def _sign_out(context: Context) -> Record:
+    await context.visitor.do({"op": "web_leave"})
+    return {"session": "", "message": "You are signed out."}
+
+
+async def _cancel(context: Context) -> Record:
+    target = context.fields.text("job") or ""
+    *_, reply = await context.visitor.do({"op": "cancel", "targets": [target], "agreed": True}, _PATIENCE_S)
+    what = f"Job {target}" if target.isdecimal() else f"Sweep {target}"
+    outcome = "is being stopped" if reply["running"] else "is cancelled" if reply["changed"] else "had already ended"
+    return {"message": f"{what} {outcome}."}
+
+
+async def _keep(context: Context) -> Record:
+    fields = context.fields
+    for_s = 0 if fields.text("stop") else fields.length("for")
+    *_, reply = await context.visitor.do({"op": "keep", "target": fields.text("target") or "", "for_s": for_s})
+    if not reply["changed"]:
+        raise BadInput("name a process or a job.")
+    state = f"kept for {format_exact_duration(for_s)}" if for_s else "no longer kept"
+    return {"message": f"{listed(reply['changed'])} is {state}."}
+
+
+async def _book(context: Context) -> Record:
+    fields = context.fields
+    at, which = fields.text("at"), fields.text("gpu_ids")
+    request = {
+        "op": "book",
+        "token": fields.text("token") or os.urandom(12).hex(),
+        "gpus": None if which else fields.whole("gpus", 1000),
+        "gpu_ids": parse_gpu_ids(which) if which else (),
+        "at": parse_moment(at) if at else None,
+        "time_s": fields.length("for"),
+        "user": fields.text("user"),
+    }
+    *_, reply = await context.visitor.do(request, _PATIENCE_S)
+    booking = booking_from(reply["booking"])
+    gpus, span = listed(grant.label for grant in booking.grants), f"{clock(booking.start)} until {clock(booking.end)}"
+    return {"message": ". ".join([f"Booked {gpus} for {booking.user}, from {span}", *reply["notes"]]) + "."}
+
+
+async def _unbook(context: Context) -> Record:
+    booking = context.fields.number_of("booking")
+    await context.visitor.do({"op": "unbook", "id": booking, "agreed": True})
+    return {"message": f"Booking {booking} is cancelled."}
+
+
+async def _end(context: Context) -> Record:
+    """Ends the very processes that the question showed, and none that has since got one of their PIDs."""
+    fields, desk = context.fields, DaemonDesk(context.visitor.home)
+    shown = fields.text("members", MOST_BODY_BYTES) or ""
+    members = [(int(pid), int(ticks)) for pid, ticks in re.findall(r"(\d{1,10}):(\d{1,18})", shown, re.ASCII)]
+    if not members:
+        raise BadInput("the request names no process.")
+    order = Order(fields.text("boot_id") or "", [(members, fields.whole("job"))], True, bool(fields.text("force")))
+    (outcome,) = await context.visitor.memo.run(lambda: desk.end(order))
+    if not has_gone(outcome):
+        raise Failure(f"PID {members[0][0]} {outcome.text}.", outcome.advice)
+    return {"message": f"PID {members[0][0]} {outcome.text}."}
+
+
+ACTIONS: dict[str, Callable[[Context], Awaitable[Record]]] = {
+    "sign-in": _sign_in,
+    "sign-out": _sign_out,
+    "cancel": _cancel,
+    "keep": _keep,
+    "book": _book,
+    "unbook": _unbook,
+    "end": _end,
+}

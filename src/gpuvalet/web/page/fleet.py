@@ -1,0 +1,36 @@
+"""A line for each machine, above their cards: where something is free, and which do not answer."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gpuvalet.model.fleet import Answer, devices_of
+from gpuvalet.model.records import Record
+from gpuvalet.model.units import format_memory
+from gpuvalet.policy.fleet import is_free
+from gpuvalet.views.fleet_text import name_of, remarks, summary
+from gpuvalet.web.page.markup import Child, Html, pill, section, table
+
+
+def headline(own: Record, others: Sequence[Answer]) -> str:
+    return summary(_everyone(own, others))
+
+
+def overview(own: Record, others: Sequence[Answer]) -> Html:
+    rows = ((f"fleet-{number}", _cells(answer)) for number, answer in enumerate(_everyone(own, others)))
+    return section("fleet", headline(own, others), table(("Host", "State", "Free", "Remark"), rows))
+
+
+def _everyone(own: Record, others: Sequence[Answer]) -> list[Answer]:
+    """This machine may be a laptop, which only looks at the others."""
+    return [Answer(own["host"] or "here", own)] * bool(own["gpus"]) + list(others)
+
+
+def _cells(answer: Answer) -> Sequence[Child]:
+    if not answer.status:
+        return answer.host, pill("unknown"), None, answer.problem
+    devices = [(gpu, device) for gpu in answer.gpus for device in devices_of(gpu)]
+    free = Counter((name_of(gpu, each), each["memory_total_mib"]) for gpu, each in devices if is_free(each))
+    kinds = ", ".join(f"{count} × {name} ({format_memory(mib)})" for (name, mib), count in free.items())
+    is_known = any(each["state"] != "unknown" for _, each in devices)
+    state = "free" if free else "busy" if is_known else "unknown"
+    return answer.host, pill(state), kinds or "none", "; ".join(remarks(answer))

@@ -1,0 +1,83 @@
+"""Whoever sent a request, and what the daemon tells them. The server never asks with its own rights here."""
+
+import json
+from dataclasses import dataclass
+
+from gpuvalet.client.connection import Visit, follow
+from gpuvalet.client.reports import assembled, report_request
+from gpuvalet.model.job import Booking
+from gpuvalet.model.records import Record, booking_from
+from gpuvalet.model.report import Report
+from gpuvalet.views.job_list import JobList
+from gpuvalet.web.lanes import Lanes
+
+FRESH_S = 1.5  # under the time between a page's updates
+_ANSWER_S, _REPORT_S = 5.0, 60.0
+_REPORT_FRESH_S = 20.0
+
+
+@dataclass(frozen=True)
+class Person:
+    name: str = ""  # empty for a stranger
+    is_admin: bool = False
+
+    def may_steer(self, owner: str | None) -> bool:
+        """Only for which buttons to show. The daemon decides."""
+        return bool(self.name) and (self.is_admin or owner == self.name)
+
+
+class Visitor:
+    def __init__(self, lanes: Lanes, session: str = "") -> None:
+        self._lanes, self.memo, self.session = lanes, lanes.of(session), session
+
+    @property
+    def home(self) -> Visit:
+        return Visit(self.session)
+
+    @property
+    def as_stranger(self) -> "Visitor":
+        return Visitor(self._lanes)
+
+    async def redeem(self, code: str) -> str:
+        """The session that a link's code opens."""
+        request = {"op": "web_redeem", "code": code}
+        (reply,) = await self._lanes.signing_in.run(lambda: list(follow(Visit(), request, _ANSWER_S)))
+        session: str = reply["session"]
+        self._lanes.note(session, reply.get("name", ""))
+        return session
+
+    async def do(self, request: Record, timeout_s: float = _ANSWER_S) -> list[Record]:
+        return await self.memo.run(lambda: list(follow(self.home, request, timeout_s)))
+
+    async def read(self, request: Record, fresh_s: float = FRESH_S, timeout_s: float = _ANSWER_S) -> list[Record]:
+        key = self.session, json.dumps(request)
+        return await self.memo.get(key, fresh_s, lambda: self.do(request, timeout_s))
+
+    def look_again(self) -> None:
+        """After a change of their own, or signing out."""
+        self.memo.forget(lambda key: key[0] == self.session)
+
+    async def person(self) -> Person:
+        if not self.session:
+            return Person()
+        (reply,) = await self.read({"op": "whoami"})
+        return Person(reply["name"], reply["is_admin"])
+
+    async def jobs(self, *, brief: bool = False, user: str | None = None) -> JobList:
+        return JobList(await self.read({"op": "jobs", "brief": brief, "user": user}))
+
+    async def keeps(self) -> list[Record]:
+        return (await self.read({"op": "keep"}))[-1]["keeps"] if self.session else []
+
+    async def bookings(self) -> list[Booking]:
+        return [booking_from(each) for each in (await self.read({"op": "bookings"}))[-1]["bookings"]]
+
+    async def events(self, search: Record, most: int) -> tuple[list[Record], bool]:
+        """The newest first, and whether there are earlier ones."""
+        replies = await self.read({"op": "events", **search, "most": most})
+        return [event for reply in replies for event in reply.get("events", ())], replies[-1]["has_earlier"]
+
+    async def report(self, since: float, until: float | None = None, user: str | None = None) -> Report:
+        request = report_request(since=since, until=until, user=user)
+        await self.person()  # a report is kept for longer than a session that has ended should see it
+        return assembled(await self.read(request, _REPORT_FRESH_S, _REPORT_S))
