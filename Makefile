@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-slow test-real bench clean
+.PHONY: demo test lint test-slow test-real test-gpu crashes soak fuzz mutants bench clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/gpu demo
@@ -20,8 +20,18 @@ lint: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 4 --dist worksteal -m slow
 
-test-real: $(VENV)/.installed-dev
+test-real: $(VENV)/.installed-dev $(VENV)/.installed-real
 	$(BIN)/pytest -q -m real tests/real
+
+# These four take options, as in `make soak ARGS="--seconds 60 --seed 7"`.
+crashes soak: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.faults.$@ $(ARGS)
+
+fuzz mutants: $(VENV)/.installed-dev $(VENV)/.installed-fuzz
+	$(BIN)/python -m tests.faults.$@ $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m gpu -rN --tb=short tests/gpu
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -m bench
@@ -39,6 +49,10 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.installed-fuzz $(VENV)/.installed-real: $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[$*]'
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip

@@ -1,0 +1,119 @@
+"""The real daemon inside this process, with its hands tied: it starts, signals and tells nobody."""
+
+import contextlib
+import errno
+import json
+import os
+import time
+from unittest import mock
+
+from gpuvalet.daemon import server, wire
+from gpuvalet.daemon.access import dispatch
+from gpuvalet.daemon.core import Daemon
+from gpuvalet.model.errors import Failure
+from gpuvalet.probe.identity import identify_own
+from gpuvalet.runtime.confine import Confined
+from gpuvalet.settings.config_file import load_config
+from gpuvalet.settings.home import HOME_VARIABLE, Home
+
+_MOST_TURNS = 6  # a request that waits for longer than this is one whose client hangs up
+
+
+class _Sampler:
+    def __init__(self, snapshot):
+        self._snapshot, self.due = snapshot, None
+
+    def ask(self, extras=None):
+        self.due = time.monotonic()
+
+    def poll(self):
+        was_asked, self.due = self.due is not None, None
+        return self._snapshot() if was_asked else None
+
+    def fileno(self):
+        return None
+
+    def close(self):
+        pass
+
+
+def _refuse(*_, **__):
+    raise PermissionError(errno.EPERM, "this daemon is inert")
+
+
+def _raise_again(_):
+    raise
+
+
+def _nothing(*_, **__):
+    pass
+
+
+class Inert:
+    """Shared, on the machine that `snapshot()` describes. What the daemon would log as a bug is raised."""
+
+    def __init__(self, folder, config, snapshot, clock):
+        self._snapshot, self._clock, self._uid = snapshot, clock, os.geteuid()
+        self._patches = contextlib.ExitStack()
+        stand_ins = {
+            **dict.fromkeys(("os.posix_spawn", "os.fork", "subprocess.Popen.__init__"), _refuse),
+            **dict.fromkeys(("os.kill", "os.killpg", "signal.pidfd_send_signal", "socket.socket.connect"), _refuse),
+            "gpuvalet.runtime.terminals.tell": _nothing,
+            "gpuvalet.runtime.confine.confine": lambda *_: Confined(),
+            "gpuvalet.daemon.jobs.spawning.Spawner.warm_up": _nothing,
+            "gpuvalet.daemon.log.log": _nothing,
+            "gpuvalet.daemon.log.log_bug": _raise_again,
+            "gpuvalet.probe.procfs.uid": lambda _: self._uid,  # so that this process can ask as anybody
+        }
+        for name, stand_in in stand_ins.items():
+            self._patches.enter_context(mock.patch(name, stand_in))
+        with mock.patch.dict(os.environ, {HOME_VARIABLE: str(folder)}):
+            self.home = Home()
+        for path in (self.home.logs, self.home.runs):
+            os.mkdir(path)
+        with open(self.home.config, "w") as file:
+            file.write(config)
+        self._open()
+
+    def _open(self):
+        config, sampler = load_config(self.home.config), _Sampler(self._snapshot)
+        self.daemon = Daemon(self.home, config, sampler, shared=False, stays=True, clock=self._clock)
+        self.daemon.ledger.database.execute("PRAGMA synchronous = OFF")
+        self.daemon._reload_config()  # a shared one would not trust the folder
+        self.daemon.shared = True
+
+    def reopen(self):
+        """As after kill -9: nothing is written on the way out."""
+        self.daemon.ledger.database.close()
+        self._open()
+
+    def turn(self, serve=_nothing):
+        self.daemon.observer.want_sample()
+        self.daemon.turn(serve)
+
+    def ask(self, uid, request):
+        """The last reply, or the refusal; None while it still waits. `request` may be the bytes on the socket."""
+        self._uid = uid
+        peer = server.Peer(uid, uid, identify_own(os.getpid()), False)
+        data = request if isinstance(request, bytes) else wire.encode(request)
+        try:
+            with contextlib.closing(dispatch(self.daemon, peer, server._parse(bytearray(data)))) as replies:
+                for _ in range(_MOST_TURNS):
+                    while (reply := next(replies)) is not None:
+                        _as_received(reply)
+                    self.turn()
+        except StopIteration as end:
+            return _as_received(end.value)
+        except Failure as failure:
+            return _as_received({"error": failure.cause})
+        return None
+
+    def close(self):
+        with self._patches:
+            self.daemon.close()
+
+
+def _as_received(reply):
+    if reply.get("fd") is not None:
+        os.close(reply["fd"])
+    return json.loads(wire.encode(reply))

@@ -1,0 +1,158 @@
+"""What is going on when the daemon dies. Each ends the same way with a crash as without."""
+
+import contextlib
+import signal
+import subprocess
+
+from gpuvalet.store.migrations import MIGRATIONS
+from tests.daemon.served import Served, declare
+from tests.faults import witness
+from tests.faults.trial import BRISK, CONFIG
+from tests.machine import is_alive, until
+from tests.store.test_database import restore
+
+BRIEF = ("--seconds", 0.1)
+UNTIL_GO = "until test -e go; do sleep 0.02; done"
+DONE = ("done", 0)
+
+
+def submit(trial):
+    trial.start_daemon()
+    with trial.in_danger():
+        ids = trial.machine.gpu("submit", "--hold", "--each", "tag=1,2", *trial.job("{tag}", *BRIEF)).stdout
+    assert ids.split() == ["1", "2"], f"the ids are wrong: {ids!r}"
+    trial.machine.gpu("release", "1", "2")
+    trial.expect({1: 1, 2: 1}, [DONE, DONE])
+
+
+def start(trial):
+    """The first job takes no memory for a while, so only its grant keeps the second one off."""
+    trial.start_daemon()
+    trial.machine.gpu("submit", "--hold", "--each", "tag=1,2", *trial.job("{tag}", *BRIEF, first=UNTIL_GO))
+    with trial.in_danger():
+        trial.machine.gpu("release", "1", "2")
+        until(lambda: trial.runs(1), "job 1 to begin")
+    assert not trial.runs(2), "a GPU was granted twice"
+    (trial.machine.cwd / "go").touch()
+    trial.expect({1: 1, 2: 1}, [DONE, DONE])
+
+
+def finish(trial):
+    """A job fails, is tried once more, and takes with it the job that came after it."""
+    trial.start_daemon()
+    trial.machine.submit("--retries", 1, *trial.job(1, *BRIEF, "--exit", 5, first=UNTIL_GO))
+    trial.machine.submit("--after", 1, *trial.job(2, *BRIEF))
+    until(lambda: trial.runs(1), "job 1 to begin")
+    with trial.in_danger():
+        (trial.machine.cwd / "go").touch()
+        trial.await_end()
+    trial.expect({1: 2}, [("failed", 5), ("cancelled", None)])
+
+
+def run(trial):
+    trial.start_daemon()
+    with trial.in_danger():
+        trial.machine.gpu("run", *trial.job(1, *BRIEF, "--exit", 5), expect=5)
+        trial.await_end()
+    trial.expect({1: 1}, [("failed", 5)])
+
+
+def cancel(trial):
+    """Of a job that ignores SIGTERM, and the one behind it. A third gets the GPU."""
+    trial.start_daemon()
+    trial.machine.gpu("submit", "--each", "tag=1,2", *trial.job("{tag}", "--ignore-term"))
+    trial.await_start(1)
+    trial.machine.submit(*trial.job(3, *BRIEF))
+    with trial.in_danger():
+        trial.machine.gpu("cancel", "1", "2")
+        trial.await_end()
+    trial.expect({1: 1, 3: 1}, [("cancelled", 137), ("cancelled", None), DONE])
+
+
+def service_stop(trial):
+    service = _serve(trial)
+    with trial.in_danger():
+        _displace(trial)
+    (trial.machine.cwd / "go").touch()
+    _expect_back(trial, service)
+
+
+def service_restore(trial):
+    service = _serve(trial)
+    _displace(trial)
+    with trial.in_danger():
+        (trial.machine.cwd / "go").touch()
+        _await_service(trial, service)
+    _expect_back(trial, service)
+
+
+def reclaim(trial):
+    """An idle process ignores SIGTERM. If it has ended when the daemon dies, its PID passes to the bystander."""
+    machine = trial.machine
+    machine.configure(BRISK + '[idle]\nafter = "0.3s"\ngrace = "0.1s"\naction = "stop"\n')
+
+    def reuse_pid():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            idle.wait(0.3)  # the daemon's last act may have been its SIGKILL
+            swap = f"[{idle.pid},", f"[{trial.bystander.pid},"
+            trial.query("UPDATE facts SET value = replace(value, ?, ?) WHERE name = 'endings'", *swap)
+
+    trial.while_down = reuse_pid
+    trial.start_daemon()
+    with trial.in_danger():
+        idle = machine.spawn(machine.train("--util", 0, "--ignore-term"), env={"CUDA_VISIBLE_DEVICES": "0"})
+        until(lambda: trial.query("SELECT 1 FROM events WHERE action = 'ended'"), "the stop to be closed")
+    assert idle.poll() == -signal.SIGKILL, "the idle process was left"
+    actions = [action for (action,) in trial.query("SELECT action FROM events ORDER BY id")]
+    # A deadline does not outlive its daemon, so the next one warns anew.
+    expected = [["idle_warning"] * warnings + ["idle_stop", "ended"] for warnings in (1, 1 + trial.has_crashed)]
+    assert actions in expected, f"the audit log is wrong: {actions}"
+    trial.expect({}, [])
+
+
+def migration(trial):
+    """From the oldest format, with all else that a daemon does as it starts."""
+    machine = trial.machine
+    restore(1, machine.home / "state.db")
+    trial.query("UPDATE submissions SET uid = ?", machine.home.stat().st_uid)
+    machine.configure(BRISK + '[retention]\njobs = "36500d"')
+    with trial.in_danger():
+        trial.start_daemon()
+    machine.gpu("resume")
+    machine.gpu("release", "4")
+    trial.expect({}, [DONE, ("failed", 3), ("failed", None), DONE, DONE])
+    assert (machine.home / "logs/4.log").read_text() == "kept\n", "a job was lost or ran twice"
+    assert trial.query("PRAGMA user_version") == [(len(MIGRATIONS),)]
+
+
+def _serve(trial):
+    [service] = declare(trial.machine, Served(trial.machine, "vllm", 0, 10000), more=CONFIG)
+    trial.start_daemon()
+    trial.machine.submit("--hold", "--priority", "high", *trial.job(1, *BRIEF, first=UNTIL_GO))
+    return service
+
+
+def _displace(trial):
+    trial.machine.gpu("release", "1")
+    until(lambda: trial.runs(1), "job 1 to begin")
+
+
+def _await_service(trial, service):
+    def is_up():
+        [(stored,)] = trial.query("SELECT value FROM facts WHERE name = 'services'")
+        return service.is_up and '"state": "up"' in stored
+
+    until(is_up, "the service to come back")
+
+
+def _expect_back(trial, service):
+    _await_service(trial, service)
+    trial.expect({1: 1}, [DONE])
+    copies = [is_alive(run.pid) for run in witness.runs(trial.machine) if run.mem == 10000]
+    assert copies == [False, True], f"the service did not stop once and start once: {copies}"
+
+
+SCENARIOS = {
+    each.__name__: each
+    for each in (submit, start, finish, run, cancel, service_stop, service_restore, reclaim, migration)
+}

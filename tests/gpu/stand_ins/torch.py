@@ -1,0 +1,27 @@
+"""As much of PyTorch as the suite and the hook use, on the rig."""
+
+from types import SimpleNamespace
+
+from sitecustomize import worker
+
+__version__, version = "stand-in", SimpleNamespace(cuda="13.0")
+_waiting, _fractions, _started = [], [], []
+cuda = SimpleNamespace(
+    is_initialized=lambda: False,
+    _lazy_call=_waiting.append,
+    device_count=lambda: 1,
+    current_device=lambda: 0,
+    get_device_properties=lambda _: SimpleNamespace(total_memory=int(_started[1]["memory"]) << 20),
+    set_per_process_memory_fraction=lambda fraction, _: _fractions.append(fraction),
+)
+
+
+def zeros(floats, device):
+    if not _started:
+        _started.extend(worker())
+        for call in _waiting:
+            call()
+    own, facts = _started
+    if _fractions and own.mem + (floats >> 18) > _fractions[0] * int(facts["memory"]):
+        raise RuntimeError("CUDA out of memory.")
+    own.claim(0, own.mem + (floats >> 18), 0)
