@@ -2,16 +2,20 @@ import os
 import platform
 import sys
 
-from bench import disk, history, logs, queueing, status, traces
+from bench import course, disk, fleet, history, logs, queueing, scale, status, traces, watching
 from bench.setup import Setup
 
 PARTS = {
     "status": status.run,
+    "watching": watching.run,
     "queue": queueing.run,
     "traces": traces.run,
+    "course": course.run,
+    "fleet": fleet.run,
     "disk": disk.run,
     "history": history.run,
     "logs": logs.run,
+    "scale": scale.run,
 }
 
 

@@ -36,15 +36,18 @@ def run(setup: Setup) -> Iterator[str]:
         )
 
 
-def plant(path: Path) -> int:
-    """Each age gets the buckets that would be left of it. Returns the number of processes."""
+def plant(path: Path, times: int = 1) -> int:
+    """Each age gets the buckets that would be left of it. Returns the number of processes.
+
+    With `times`, there are that many times the GPUs, and so the processes, and the users.
+    """
     chance, now, numbers = random.Random(7), int(time.time()), count(1)
     slots: dict[tuple[int, int], tuple[float, Work]] = {}
     jobs: list[Job] = []
 
     def share(gpu: int, slot: int, moment: int) -> Share:
         if moment >= slots.get((gpu, slot), (0,))[0]:
-            number, user = next(numbers), f"user{chance.randrange(_USERS)}"
+            number, user = next(numbers), f"user{chance.randrange(_USERS * times)}"
             command = f"train.py --config configs/experiment-{number}.yaml --lr 3e-4 --batch-size 64"
             end = moment + chance.expovariate(1 / _SLOTS_S[slot])
             slots[gpu, slot] = (
@@ -68,7 +71,7 @@ def plant(path: Path) -> int:
         for level, (start, end) in enumerate(zip(starts, [*starts[1:], now], strict=True), 1):
             step_s = max(file.WIDTHS[-level], _SAMPLE_S)
             for moment in range(start, end, step_s):
-                readings = tuple(reading(gpu, moment) for gpu in range(_GPUS))
+                readings = tuple(reading(gpu, moment) for gpu in range(_GPUS * times))
                 writing.add(database, [Stretch(moment, step_s * 1000, True, readings)], file.WIDTHS[-level:])
         writing.add_runs(database, jobs)
         writing.forget(database, now, 2 * _YEAR_S)

@@ -16,8 +16,8 @@ BUILD = ROOT / "build/bench"
 
 class Setup:
     def __init__(self) -> None:
-        self.own = _environment("own", str(ROOT))
-        self.peers = _environment("peers", "nvitop", "gpustat")
+        self.own = environment("own", str(ROOT))
+        self.peers = environment("peers", "nvitop", "gpustat")
         self.tsp = shutil.which("tsp")
         self.pueue = _pueue()
         subprocess.run([sys.executable, RIG, "up", BUILD / "rig"], check=True, stdout=subprocess.DEVNULL)
@@ -32,7 +32,7 @@ class Setup:
                 machine.close()
 
 
-def _environment(name: str, *packages: str) -> Path:
+def environment(name: str, *packages: str) -> Path:
     tools = BUILD / name / "bin"
     if not tools.exists():
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", tools.parent], check=True)

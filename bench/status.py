@@ -1,5 +1,6 @@
-"""`gpu` with no daemon, beside `nvitop -1` and `gpustat`, on 8 GPUs with real processes."""
+"""`gpu` with and without a daemon, beside `nvitop -1` and `gpustat`, on 8 GPUs with real processes."""
 
+import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -41,6 +42,17 @@ def run(setup: Setup) -> Iterator[str]:
             yield row(f"`gpu`, {size}, of nvitop's time", own_ms / times["nvitop"], "", 0.5)
             yield row(f"`gpu`, {size}, peak RSS of its largest process", peaks.pop("gpu"), "MiB", 25, peaks)
             yield row(f"`gpu`, {size}, PSS with its sampler", _together_mib(machine), "MiB", 25)
+            yield from _through_daemon(machine, commands, size)
+
+
+def _through_daemon(machine: Machine, commands: dict[str, list[object]], size: str) -> Iterator[str]:
+    machine.gpu("daemon", "start")
+    times = medians({name: partial(call, machine, commands[name]) for name in ("gpu", "nvitop")}, 25)
+    machine.gpu("daemon", "stop")
+    for path in machine.home.iterdir():  # so that the next size is again measured with no trace of one
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    yield row(f"`gpu` with a daemon, {size}", times["gpu"], "ms", peers={"nvitop": times["nvitop"]})
+    yield row(f"`gpu` with a daemon, {size}, of nvitop's time", times["gpu"] / times["nvitop"], "", 0.25)
 
 
 def _peak_mib(machine: Machine, argv: list[object]) -> float:

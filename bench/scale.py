@@ -1,0 +1,105 @@
+"""The usual size and ten times that. What takes more than ten times as long grows faster than its work."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+
+from bench.history import plant
+from bench.measure import call, cpu_s, family, medians, row
+from bench.setup import Setup
+from bench.spoolers import Gpuvalet
+from gpuvalet.model.job import Grant, Job, Request
+from gpuvalet.model.seat import Seat
+from gpuvalet.probe.identity import identify
+from gpuvalet.store import database, jobs, journal
+from tests.machine import Machine
+
+_WATCHED_S = 10
+Costs = dict[str, float]
+
+
+def run(setup: Setup) -> Iterator[str]:
+    kinds: dict[str, Callable[[Setup, Machine, int], Costs]] = {
+        "256 processes": _processes,
+        "100 kernels": _kernels,
+        "5,000 queued": _queue,
+        "100 users waiting": _users,
+        "a year of 8 GPUs": _history,
+    }
+    for name, measure in kinds.items():
+        costs = []
+        for times in (1, 10):
+            with setup.machine(8) as machine:
+                costs.append(measure(setup, machine, times))
+        for what, usual in costs[0].items():
+            tenfold = costs[1][what]
+            yield row(f"ten times {name}: {what}, from {usual:.1f} to {tenfold:.1f} ms", tenfold / usual, "×", 10)
+
+
+def _commands(machine: Machine, *lines: str, rounds: int = 5) -> Costs:
+    actions = {f"`gpu {line}`".replace(" `", "`"): [machine.command, *line.split()] for line in lines}
+    return medians({name: partial(call, machine, argv) for name, argv in actions.items()}, rounds)
+
+
+def _daemon(machine: Machine) -> Costs:
+    members = family(machine.daemon_pid())
+    before_s = cpu_s(members)
+    time.sleep(_WATCHED_S)
+    return {"the daemon's CPU a second": (cpu_s(members) - before_s) / _WATCHED_S * 1000}
+
+
+def _sleepers(machine: Machine, count: int) -> list[int]:
+    """Real processes, which the driver lists in turn on each GPU."""
+    pids = [machine.spawn(["sleep", "900"], stdout=None, stderr=None).pid for _ in range(count)]
+    for number, pid in enumerate(pids):
+        machine.ghost(number % 8, pid, "--mem", 20)
+    return pids
+
+
+def _processes(setup: Setup, machine: Machine, times: int) -> Costs:
+    _sleepers(machine, 256 * times)
+    alone = {"`gpu`, no daemon": _commands(machine, "--timeout 60")["`gpu --timeout 60`"]}
+    machine.configure("[idle]")
+    machine.gpu("daemon", "start")
+    return alone | _commands(machine, "", "--json") | _daemon(machine)
+
+
+def _kernels(setup: Setup, machine: Machine, times: int) -> Costs:
+    cards = machine.status()["gpus"]
+    seats = [
+        Seat(identify(pid), number, f"user{number}", 0, Grant(number % 8, cards[number % 8]["uuid"], memory_mib=30))
+        for number, pid in enumerate(_sleepers(machine, 100 * times))
+    ]
+    with closing(database.open_database(str(machine.home / "state.db"))) as state, database.transaction(state):
+        journal.set_fact(state, journal.KERNEL_SEATS, list(map(asdict, seats)))
+    machine.configure('[interactive]\nmem = "30M"\ncompute = "10m"\nidle = "1h"')
+    machine.gpu("daemon", "start")
+    return _commands(machine, "kernel start -- true") | _daemon(machine)
+
+
+def _queue(setup: Setup, machine: Machine, times: int) -> Costs:
+    Gpuvalet(setup, machine, 8).submit_many(["sleep", "900"], 5000 * times)
+    return _commands(machine, "jobs", "jobs --all", "submit -- true", "why 100") | _daemon(machine)
+
+
+def _users(setup: Setup, machine: Machine, times: int) -> Costs:
+    """Each has five jobs queued, and every GPU is held for an hour."""
+    Gpuvalet(setup, machine, 8)
+    machine.gpu("submit", "--time", "1h", "--each", "n=1..8", "--", *machine.train("{n}"))
+    machine.starts(8)
+    machine.gpu("daemon", "stop")
+    with closing(database.open_database(str(machine.home / "state.db"))) as state, database.transaction(state):
+        for user in range(100 * times):
+            first, now, request = jobs.next_id(state), time.time(), Request(time_s=600 * (1 + user % 7))
+            own = [Job(first + n, first, f"user{user}", 61000 + user, "x", request, now, ready=now) for n in range(5)]
+            jobs.insert(state, own, ['["true"]'] * 5, None)
+    machine.gpu("daemon", "start")
+    return _commands(machine, "", "jobs", "submit -- true", "why 100") | _daemon(machine)
+
+
+def _history(setup: Setup, machine: Machine, times: int) -> Costs:
+    plant(machine.home / "history.db", times)
+    machine.gpu("daemon", "start")
+    return _commands(machine, "report --since 365d", "report --since 7d", rounds=1)
