@@ -1,0 +1,54 @@
+"""Make web.png from the demo. It needs Playwright, and `chromium` on the PATH: python docs/pictures/web.py"""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from gpuvalet.demo.stage import Stage
+
+sys.path.append(str(Path(__file__).parents[2]))
+from tests.machine import until
+from tests.web.browser import chromium
+
+PICTURE = Path(__file__).with_suffix(".png")
+
+
+def set_the_scene(stage):
+    stage.start_service("vllm", 1, 10, "normal")
+    stage.start_bystander("finetune.py", 0)
+    stage.start_bystander("ipykernel_launcher.py", 1, JPY_SESSION_NAME="week3/cnn.ipynb")
+    stage.type("gpu daemon start")
+    stage.type("gpu submit --name baseline --time 2h --gpu-ids 2 -- python train.py --lr 3e-4 --seconds 7000")
+    stage.type("gpu submit --name ablation --time 1h --gpu-ids 2 -- python train.py --lr 1e-4")
+    stage.type("gpu submit --name report --after ablation -- python eval.py")
+    stage.type("gpu book --gpu-ids 3 --at 'tomorrow 9:00' --for 3h")
+
+
+@contextlib.contextmanager
+def signed_in_link(stage):
+    with tempfile.TemporaryDirectory() as folder:
+        url, pid, link = (Path(folder, name) for name in ("url", "pid", "link"))
+        stage.type(f"gpu web --port 0 >{url} 2>/dev/null & echo $! >{pid}")
+        try:
+            port = until(lambda: url.exists() and url.read_text(), "the server").strip("/\n").rpartition(":")[2]
+            stage.type(f"gpu web login --port {port} >{link}")
+            yield link.read_text().strip()
+        finally:
+            os.kill(int(pid.read_text()), signal.SIGTERM)
+
+
+def main():
+    with Stage(lambda text, _: text) as stage:
+        set_the_scene(stage)
+        with signed_in_link(stage) as link, chromium() as browser:
+            page = browser.new_page(viewport={"width": 1280, "height": 600})
+            page.goto(link)
+            page.locator("#findings li").wait_for(timeout=200_000)  # the notebook has to sit idle for a while first
+            page.screenshot(path=PICTURE, full_page=True)
+
+
+if __name__ == "__main__":
+    main()
