@@ -134,6 +134,14 @@ def test_one_frameworks_end_is_not_anothers(ask, python):
     assert found["cupy"].error == "ImportError: libcudart.so.12: not found"
 
 
+@pytest.mark.parametrize("kernels", ["_C", "_C_stable_libtorch"])
+def test_vllms_kernels_are_loaded_under_either_name(ask, tmp_path, kernels):
+    (package := tmp_path / "site/vllm").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / f"{kernels}.py").write_text("raise ImportError('libcudart.so.13: not found')")
+    assert ask(torch=TORCH)["vllm"].error == "ImportError: libcudart.so.13: not found"
+
+
 def test_an_import_that_hangs_is_ended_with_what_it_started(ask, tmp_path):
     source = "import subprocess as s; p = s.Popen(['sleep', '600']); print(p.pid, file=open('pid', 'w'), flush=True)"
     # The timeout also covers Python's start, so on a busy machine it is raised until the import has begun.

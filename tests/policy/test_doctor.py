@@ -82,6 +82,12 @@ def test_a_cpu_build_beside_a_cuda_one_may_be_meant():
     assert judged(TORCH, Framework("tensorflow", build="cpu")).status == "warning"
 
 
+@pytest.mark.parametrize(("driver", "wanted"), [((12, 8), " 'onnxruntime-gpu<1.27'"), ((13, 0), " onnxruntime-gpu")])
+def test_onnxruntime_is_installed_in_a_build_that_the_driver_runs(driver, wanted):
+    check = judged(Framework("onnxruntime", build="cuda", cuda=(13, 0), gpus=0), on=box(driver=driver))
+    assert check.command.endswith(wanted)
+
+
 def test_packages_that_do_not_belong_together():
     vision = Framework("torchvision", "0.20.1", wants_torch="2.5.1")
     assert statuses(judged(TORCH, each) for each in (vision, replace(vision, error="no nms"))) == ["warning", "failure"]

@@ -76,9 +76,11 @@ def torchvision(module: "Any", tell: "Tell", may_look: bool) -> None:
 
 
 def vllm(module: "Any", tell: "Tell", may_look: bool) -> None:
-    if may_look and hasattr(module, "__path__") and importlib.util.find_spec("vllm._C"):
-        importlib.import_module("torch")
-        importlib.import_module("vllm._C")  # its kernels, which a plain import puts off
+    """A plain import puts off loading its kernels. Newer releases have them under the second name."""
+    for kernels in ("vllm._C", "vllm._C_stable_libtorch"):
+        if may_look and _has(kernels):
+            importlib.import_module("torch")
+            importlib.import_module(kernels)
 
 
 def tensorflow(module: "Any", tell: "Tell", may_look: bool) -> None:

@@ -15,6 +15,7 @@ from gpuvalet.policy.doctor.variables import visible
 
 _MAIN = ("torch", "tensorflow", "jax")
 _ON_TORCH = ("torchvision", "torchaudio", "vllm")
+_ONNX_FOR_CUDA_12 = "onnxruntime-gpu<1.27"  # PyPI's later builds are for CUDA 13
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,7 @@ def _install(each: Framework, scene: _Scene) -> str:
         "tensorflow": ("tensorflow[and-cuda]", ["tensorflow", "tensorflow-cpu", "tensorflow-gpu"]),
         "jax": (f"jax[cuda{max(major, 12)}]", [*["jax", "jaxlib"] * bool(each.error), *_named(scene, "jax-cuda")]),
         "cupy": (f"cupy-cuda{major}x", _named(scene, "cupy")),
-        "onnxruntime": ("onnxruntime-gpu", ["onnxruntime", "onnxruntime-gpu"]),
+        "onnxruntime": (_ONNX_FOR_CUDA_12 if major < 13 else "onnxruntime-gpu", ["onnxruntime", "onnxruntime-gpu"]),
     }.get(each.module, (each.module, [each.module]))
     present = " ".join(quoted(name) for name in rivals if name in scene.python.distributions)
     install = _pip(scene, f"install --upgrade {quoted(wanted)}")
