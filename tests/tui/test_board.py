@@ -9,7 +9,7 @@ from gpuvalet.model.finding import Finding
 from gpuvalet.model.job import Booking, Grant
 from gpuvalet.model.overview import Overview
 from gpuvalet.model.reason import Reason
-from gpuvalet.tui import ink
+from gpuvalet.tui import ink, keys
 from gpuvalet.tui.board import Board
 from gpuvalet.tui.log_tail import MOST_LINES, lines_of
 from tests.tui.piloting import gpu, look, process
@@ -60,6 +60,13 @@ def test_the_selection_follows_its_process_and_never_passes_to_another():
     assert (pids(board), board.subject.pid) == ([2, 1], 1)
     board.past.add(look(gpu(0, process(1, lineage=((1, 8),)), process(2))))  # the PID is used again
     assert board.subject.pid is None
+
+
+@pytest.mark.parametrize(("ended", "verbs"), [(None, ["logs", "why", "keep", "cancel"]), (9.0, ["logs", "why"])])
+def test_a_job_that_has_ended_cannot_be_kept_or_cancelled(ended, verbs):
+    queue = board_of(look()).tables[1]
+    subject = queue.subject({"id": 1, "gpus": [], "ended": ended, "folded": 0})
+    assert [verb for verb in queue.verbs if keys.applies(verb, subject)] == verbs
 
 
 def test_the_last_row_scrolls_into_view():

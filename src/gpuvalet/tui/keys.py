@@ -33,6 +33,8 @@ HELP = (
 
 
 def applies(verb: str, subject: Subject) -> bool:
+    if subject.has_ended and verb in ("keep", "cancel"):
+        return False
     needs = {"tree": subject.pid, "kill": subject.pid, "logs": subject.job, "cancel": subject.job}
     return bool(subject.host or (needs | {"keep": subject.pid or subject.job}).get(verb, True))
 

@@ -52,6 +52,7 @@ class Subject:
     group: int | None = None  # where one row stands for a whole sweep
     gpu: int | None = None
     host: str | None = None  # another machine; then no number is given, since it would mean something else here
+    has_ended: bool = False
 
 
 @dataclass(frozen=True)

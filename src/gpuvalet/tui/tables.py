@@ -72,7 +72,8 @@ class Queue(Table[Record]):
 
     def subject(self, item: Record) -> Subject:
         gpu = item["gpus"][0][0] if item["gpus"] and not item["ended"] else None
-        return Subject(f"job {item['id']}", job=item["id"], group=item["group"] if item["folded"] else None, gpu=gpu)
+        group = item["group"] if item["folded"] else None
+        return Subject(f"job {item['id']}", job=item["id"], group=group, gpu=gpu, has_ended=bool(item["ended"]))
 
     def facts(self, item: Record) -> Facts:
         return jobs_text.facts_of(item)
