@@ -117,6 +117,12 @@ def standing(queue="", account="", record="", log="", slurm_id=42, seen=None):
         ({"record": "6000 n1 0 7000 137", "log": "Detected 1 oom-kill event"}, "failed", 137, "RAM"),
         ({"account": "42_[0-2,7%2]|CANCELLED by 0|5000|7000|7000|0:0|None assigned"}, "cancelled", None, "in Slurm"),
         ({"account": "42_[1-2]|CANCELLED by 0|5000|7000|7000|0:0|None assigned"}, "cancelled", None, "without"),
+        (
+            {"account": "42|REQUEUED|5000|6000|7000|0:0|n1\n42|CANCELLED by 0|7000|7050|7050|0:0|None assigned"},
+            "cancelled",
+            None,
+            "in Slurm",
+        ),
         ({"seen": running(1, [0])}, "failed", None, "no exit code"),
         ({"queue": "garbage", "account": "a|b", "record": "x"}, "cancelled", None, "without starting"),
     ],
@@ -137,6 +143,20 @@ batch = { time = "30m", max_time = "4h" }
 idle = {}
 limits = { default = { gpus = 2 }, "@staff" = { time = "2d" }, kim = { time = "1d" } }
 """
+
+
+TRIES = "42|PREEMPTED|5000|6000|7000|0:0|n1\n42|NODE_FAIL|7001|8000|9000|0:0|n1\n42|FAILED|9000|9100|9200|3:0|n2"
+
+
+@pytest.mark.parametrize("accepted", [5000, 7001, 9000])
+def test_a_requeued_job_is_known_by_any_of_its_times_of_submission(accepted):
+    _, account, _ = Report(f"=accounts\n{TRIES}").sightings(Batch("t", None, "~/x", (job(1),), 42, accepted), 0)
+    assert (account.state, account.exit_code, account.node) == ("FAILED", 3, "n2")
+
+
+def test_a_later_job_with_the_same_id_is_no_further_try():
+    found = standing(account=f"{TRIES}\n42|COMPLETED|900000|900001|900002|0:0|n1", record="9100 n2 0 9200 3")
+    assert (found.state, found.exit_code) == ("failed", 3)
 
 
 def test_the_configuration_carries_what_it_can_and_names_the_rest():

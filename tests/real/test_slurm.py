@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pexpect
@@ -149,12 +150,21 @@ def test_two_nodes_and_what_their_accounts_say_once_the_records_are_purged(machi
         both = send(machine, "--gpus", 2, "--each", "code=0,3", "--", "sh", "-c", "sleep 3; exit {code}")
         held = send(machine, "--hold", "--each", "n=1..3", "--", "echo", "{n}")
         cluster.ask("scancel", "--name=echo")
+        [twice] = send(machine, "--name", "twice", "--", "sleep", 300)
+        slurm_id = machine.job(twice, "running")["slurm"]["job"]
+        cluster.ask("scontrol", "requeue", slurm_id)
+        machine.job(twice, "queued")
+        cluster.ask("scancel", slurm_id)
         until(lambda: not cluster.ask("squeue", "-h", "-tall"), "Slurm to forget", timeout=180)
         assert len({*cluster.ask("sacct", "-nPX", "--jobs=1", "--format=NodeList").split()}) == 2
         shutil.rmtree(machine.folder / ".local/state/gpuvalet/slurm")
         jobs = machine.jobs()
         assert [(jobs[each]["state"], jobs[each]["exit_code"]) for each in both] == [("done", 0), ("failed", 3)]
         assert {(jobs[each]["reason"], jobs[each]["started"]) for each in held} == {("cancelled in Slurm", None)}
+        assert jobs[twice]["reason"] == "cancelled in Slurm"
+        tries = cluster.ask("sacct", "-nPXD", f"--jobs={slurm_id}", "--format=Submit,End").replace("|", " ").split()
+        _, ended, submitted_again, _ = map(datetime.fromisoformat, tries)
+        assert abs((submitted_again - ended).total_seconds()) < 60  # which is how two tries are known for one job
 
 
 def test_users_of_a_shared_daemon_each_have_their_own(make_shared, users):

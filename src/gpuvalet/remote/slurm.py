@@ -94,7 +94,7 @@ def look(host: str | None, batches: Sequence[Batch], *, may_prompt: bool = False
     script = f"""{_LISTING}{_RECORDS}
     squeue --noheader --all --array --states=all --user="$(id -u)" --Format={slurm_output.QUEUE_FORMAT} || exit
     echo {slurm_output.ACCOUNTS}
-    [ -z "{ids}" ] || timeout 4 sacct -nPX --jobs={ids} --format={slurm_output.ACCOUNT_FORMAT} 2>/dev/null
+    [ -z "{ids}" ] || timeout 4 sacct -nPXD --jobs={ids} --format={slurm_output.ACCOUNT_FORMAT} 2>/dev/null
     echo; echo {slurm_output.RECORDS}
     {records}
     :"""

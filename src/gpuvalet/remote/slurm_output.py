@@ -38,7 +38,8 @@ class Report:
     def __init__(self, text: str) -> None:
         self._ids: dict[str, tuple[int, int | None]] = {}  # by token, with the time of submission
         self._queue: dict[_Key, tuple[int | None, Sighting]] = {}
-        self._accounts: dict[_Key, tuple[int | None, Sighting]] = {}
+        self._accounts: dict[_Key, tuple[int | None, Sighting]] = {}  # the last try, with the first submission
+        self._first_submissions: dict[tuple[int, int | None], int | None] = {}  # by id and a later one
         self._records: dict[tuple[str, int], Sighting] = {}
         self._log_of: tuple[str, int] | None = None
         readers = {ACCOUNTS: self._read_account, RECORDS: self._read_record}
@@ -56,14 +57,16 @@ class Report:
     def sightings(self, batch: Batch, task: int) -> tuple[Sighting | None, Sighting | None, Sighting | None]:
         """In the queue, in the accounts, and on record."""
         slurm_id, accepted = self.identity(batch)
+        first = self._first_submissions.get((slurm_id or 0, accepted), accepted)
 
-        def same(found: tuple[int | None, Sighting] | None) -> Sighting | None:
-            is_ours = found and (batch.token in self._ids or abs((found[0] or 0) - (accepted or 0)) < _SAME_S)
+        def same(found: tuple[int | None, Sighting] | None, submitted: int | None) -> Sighting | None:
+            is_ours = found and (batch.token in self._ids or _is_near(found[0], submitted))
             return found[1] if found and is_ours else None
 
         key = slurm_id or 0, task
-        account = self._accounts.get(key) or self._accounts.get((key[0], _THE_REST))
-        return same(self._queue.get(key)), same(account), self._records.get((batch.token, task))
+        rest = self._accounts.get((key[0], _THE_REST))
+        account = self._accounts.get(key) or (None if task and rest and rest[1].node else rest)  # only one job ran
+        return same(self._queue.get(key), accepted), same(account, first), self._records.get((batch.token, task))
 
     def _read_queued(self, line: str) -> None:
         edges = pairwise((0, *accumulate(_COLUMNS.values())))
@@ -84,9 +87,13 @@ class Report:
             return
         where = None if node.startswith("None") else node
         sighting = Sighting(state.partition(" ")[0], _number(start), _number(end), _exit_code(status), where or None)
-        # An array that is cancelled at once is on record under its bare id.
-        for task in _tasks(tasks) if tasks else [0 if where else _THE_REST]:
-            self._accounts[slurm_id, task] = _number(submitted), sighting
+        # A bare id is a single job's, or that of an array that was cancelled at once.
+        for task in _tasks(tasks) if tasks else [_THE_REST]:
+            first = _number(submitted)
+            # A requeue ends one try and resets the time of submission.
+            if (before := self._accounts.get((slurm_id, task))) and _is_near(before[1].ended, first):
+                first = self._first_submissions[slurm_id, _number(submitted)] = before[0]
+            self._accounts[slurm_id, task] = first, sighting
 
     def _read_record(self, line: str) -> None:
         """The records of a submission, then what some of its logs say."""
@@ -99,6 +106,10 @@ class Report:
             self._records[fields[0], task] = Sighting(None, _number(start), _number(end), _number(code), where, indices)
         elif self._log_of in self._records and (cause := next((each for each in _CAUSES if each in line), None)):
             self._records[self._log_of] = replace(self._records[self._log_of], state=_CAUSES[cause])
+
+
+def _is_near(one: float | None, other: float | None) -> bool:
+    return abs((one or 0) - (other or 0)) < _SAME_S
 
 
 def _exit_code(status: str) -> int | None:
