@@ -69,6 +69,7 @@ def test_a_single_command_runs_with_the_users_variables_and_gets_slurms_warning_
     with subprocess.Popen(words, env=variables, stdout=-1, stderr=-1, text=True) as shell:
         line = shell.stdout.readline()
         shell.send_signal(signal.SIGUSR1)
+        shell.communicate()  # sh reports the signal, and would die of a closed pipe
     assert (line, shell.returncode) == ("a b c\n", 5)
 
 
