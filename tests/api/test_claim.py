@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import types
+from textwrap import dedent
 
 import pytest
 
@@ -19,6 +20,12 @@ HOLD = """
     say("left")
     input()
 """
+INTERRUPTED = dedent("""
+    try:
+        gpuvalet.claim(on_wait=say).__enter__()
+    except KeyboardInterrupt:
+        say("interrupted")
+""")
 STOPPED = """
     earlier = subprocess.Popen(["sleep", "100"])
     try:
@@ -79,11 +86,7 @@ def test_claims_wait_their_turn_and_outlive_the_daemon(make_machine):
 def test_ctrl_c_while_waiting_leaves_nothing_queued(make_machine):
     machine = make_machine(gpus=1)
     machine.occupy(0)
-    code = """
-        try:
-            gpuvalet.claim(on_wait=say).__enter__()
-        except KeyboardInterrupt:
-            say("interrupted")
+    afterwards = """
         with gpuvalet.claim(cpu_fallback=True) as grant:
             say(grant.devices, repr(os.environ["CUDA_VISIBLE_DEVICES"]))
         for options in ({"wait": False}, {"mem": "1T"}):
@@ -93,7 +96,7 @@ def test_ctrl_c_while_waiting_leaves_nothing_queued(make_machine):
                 say(error)
         input()
     """
-    program = start(machine, code)
+    program = start(machine, INTERRUPTED + dedent(afterwards))
     line(program)
     program.send_signal(signal.SIGINT)
     assert line(program) == "interrupted"
@@ -231,14 +234,7 @@ def test_bad_arguments_are_refused_at_once(options, cause):
 def test_a_wait_that_is_given_up_while_the_shared_daemon_is_away_is_taken_back(make_shared, users):
     machine = make_shared(gpus=1)
     machine.occupy(0)
-    code = """
-        try:
-            gpuvalet.claim(on_wait=say).__enter__()
-        except KeyboardInterrupt:
-            say("interrupted")
-        input()
-    """
-    program = start(machine, code, user=users[0])
+    program = start(machine, INTERRUPTED + "input()", user=users[0])
     line(program)
     machine.kill_daemon()
     program.send_signal(signal.SIGINT)

@@ -19,6 +19,15 @@ def one(gib=10, does=None, **details):
     return Server(1, App(service("app", on=[0], **details), {0: gib}, **does or {})).run(1)
 
 
+def midway(turns):
+    """A slow service that ignores sleep, so many turns into making room for a job."""
+    server = one(sleep="http://sleep", ready="http://ready", does={"ignores_sleep": True, "stop_s": 3, "load_s": 3})
+    server.submit(lasts=1)
+    for _ in range(turns):
+        server.turn()
+    return server
+
+
 def home(**does):
     vllm = App(service("vllm", "normal", ready="http://vllm"), {1: 10}, **does)
     return Server(2, App(service("comfy"), {1: 8}), App(service("labels"), {0: 3}), vllm).run(1)
@@ -283,10 +292,7 @@ def test_one_that_is_started_behind_our_back_is_looked_after_again():
 
 @pytest.mark.parametrize("turns", range(16))
 def test_a_stop_by_hand_holds_whenever_it_comes(turns):
-    server = one(sleep="http://sleep", ready="http://ready", does={"ignores_sleep": True, "stop_s": 3, "load_s": 3})
-    server.submit(lasts=1)
-    for _ in range(turns):
-        server.turn()
+    server = midway(turns)
     server.stop("app")
     before = len(server.log)
     assert "start app" not in server.settle()[before:]
@@ -319,10 +325,7 @@ def test_a_start_by_hand_waits_for_the_running_job_and_goes_before_the_next():
 
 @pytest.mark.parametrize("turns", range(16))
 def test_the_daemon_may_be_restarted_at_any_step(turns):
-    server = one(sleep="http://sleep", ready="http://ready", does={"ignores_sleep": True, "stop_s": 3, "load_s": 3})
-    server.submit(lasts=1)
-    for _ in range(turns):
-        server.turn()
+    server = midway(turns)
     server.restart_daemon()
     assert list(dict.fromkeys(server.settle())) == ["sleep app", *THERE_AND_BACK]
     assert server.standings["app"].state == UP
